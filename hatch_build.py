@@ -16,7 +16,7 @@ def compile_protos() -> None:
     subprocess.run(command, cwd=ROOT, check=True)
 
 
-class ProtoHook(BuildHookInterface[Any, Any]):
+class ProtoHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         compile_protos()
 
