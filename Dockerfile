@@ -22,3 +22,114 @@ WORKDIR /spdk
 RUN ./configure --with-rbd --with-rdma --with-uring --with-crypto --with-vfio-user --disable-tests \
     --disable-unit-tests --disable-examples --without-nvme-cuse --target-arch=x86-64-v2 \
     && make -j"$(nproc)"
+
+FROM spdk-stock AS spdk-tools
+RUN apt-install ccache patch
+ENV PATH=/usr/lib/ccache:$PATH CCACHE_DIR=/ccache CCACHE_MAXSIZE=2G
+
+FROM spdk-tools AS spdk
+COPY spdk/patches/ /patches/
+RUN --mount=type=cache,target=/ccache set -e; for patch in /patches/*.patch; do patch -p1 -i "$patch"; done; \
+    make -s -j"$(nproc)" -C lib; make -s -j"$(nproc)" -C module
+
+FROM spdk AS target
+WORKDIR /src
+COPY spdk/ spdk/
+RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk SPDK_DIR=/spdk \
+    && strip --strip-debug -o /usr/local/bin/nvmf_tgt spdk/build/nvmf_tgt
+
+# The libraries that the target links, and Ceph's Python bindings.
+FROM base AS runtime
+RUN apt-install python3 python3-rados python3-rbd librbd1 librados2 libnuma1 libaio1t64 libjson-c5 liburing2 \
+    libibverbs1 ibverbs-providers librdmacm1t64 libmimalloc3 libuuid1
+
+FROM runtime AS lab-packages
+RUN apt-install ceph-mon ceph-mgr ceph-osd ceph-common qemu-system-x86 qemu-guest-agent nvme-cli fio ktls-utils \
+    nvme-stas dbus udev python3-pykmip python3-venv busybox kmod cpio xz-utils iproute2 nftables procps e2fsprogs \
+    xfsprogs openssl jq libtcmalloc-minimal4t64 libncurses6 linux-perf gdb strace make
+
+# pip lives apart, so that the environments it fills hold only what the product needs.
+FROM runtime AS pip
+RUN apt-install python3-venv ca-certificates && python3 -m venv /opt/pip
+COPY deploy/image/pip-install /usr/local/sbin/
+
+FROM pip AS requirements
+COPY deploy/image/list-requirements pyproject.toml /src/
+RUN /src/list-requirements /src/pyproject.toml /requirements
+
+FROM pip AS build-env
+COPY --from=requirements /requirements/build.txt /tmp/
+RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/build.txt
+
+FROM pip AS cli-env
+COPY --from=requirements /requirements/cli.txt /tmp/
+RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/cli.txt
+
+FROM cli-env AS gateway-env
+COPY --from=requirements /requirements/gateway.txt /tmp/
+RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/gateway.txt
+
+FROM gateway-env AS test-env
+COPY --from=requirements /requirements/test.txt /tmp/
+RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/test.txt
+
+FROM build-env AS package
+WORKDIR /src
+COPY pyproject.toml README.m[d] *.py ./
+COPY control/ control/
+RUN pip-install /opt/nvmeof --no-build-isolation --no-deps --no-warn-script-location --prefix /package .
+
+FROM base AS cli-base
+RUN apt-install python3
+COPY --from=cli-env /opt/nvmeof /opt/nvmeof
+ENV PATH=/opt/nvmeof/bin:$PATH
+ENTRYPOINT ["nvmeof-cli"]
+
+FROM cli-base AS cli
+COPY --from=package /package /opt/nvmeof
+
+FROM pip AS upstream
+RUN --mount=type=secret,id=ca pip-install /opt/upstream grpcio grpcio-tools tabulate pyyaml prometheus_client \
+    netifaces-plus cryptography "setuptools<82"
+COPY --from=source /source/control /opt/upstream/src/control
+COPY --from=source /source/spdk/python/spdk /opt/upstream/src/spdk
+COPY deploy/image/prepare-upstream /usr/local/sbin/
+RUN prepare-upstream
+
+FROM lab-packages AS lab-tools
+COPY deploy/image/guest/ /usr/local/lib/guest/
+RUN /usr/local/lib/guest/install-kernel
+COPY --from=spdk-stock /spdk/build/bin/nvmf_tgt /opt/stock/
+COPY --from=spdk-stock /spdk/build/bin/spdk_nvme_perf /spdk/build/bin/spdk_nvme_identify /usr/local/bin/
+COPY --from=upstream /opt/upstream /opt/upstream
+RUN ln -s /opt/upstream/bin/upstream-* /usr/local/bin/ && ln -s /bin/true /usr/bin/ceph-nvmeof-monitor-client
+ENV PATH=/opt/nvmeof/bin:$PATH
+WORKDIR /src
+
+FROM lab-tools AS lab-base
+COPY --from=test-env /opt/nvmeof /opt/nvmeof
+
+FROM lab-base AS lab
+COPY --from=package /package /opt/nvmeof
+
+FROM test-env AS lint-base
+RUN apt-install clang-format shellcheck
+COPY --from=requirements /requirements/lint.txt /tmp/
+RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/lint.txt
+ENV PATH=/opt/nvmeof/bin:$PATH
+WORKDIR /src
+
+FROM lint-base AS lint
+COPY --from=package /package /package
+
+FROM runtime AS gateway-base
+COPY --from=gateway-env /opt/nvmeof /opt/nvmeof
+LABEL io.ceph.version=1.8.2
+ENV PATH=/opt/nvmeof/bin:$PATH
+WORKDIR /src
+ENTRYPOINT ["python3", "-m", "control"]
+CMD ["-c", "/src/ceph-nvmeof.conf"]
+
+FROM gateway-base AS gateway
+COPY --from=target /usr/local/bin/nvmf_tgt /usr/local/bin/
+COPY --from=package /package /opt/nvmeof
