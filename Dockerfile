@@ -69,9 +69,9 @@ FROM cli-env AS gateway-env
 COPY --from=requirements /requirements/gateway.txt /tmp/
 RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/gateway.txt
 
-FROM gateway-env AS test-env
-COPY --from=requirements /requirements/test.txt /tmp/
-RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/test.txt
+FROM gateway-env AS dev-env
+COPY --from=requirements /requirements/dev.txt /tmp/
+RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/dev.txt
 
 FROM build-env AS package
 WORKDIR /src
@@ -107,20 +107,14 @@ ENV PATH=/opt/nvmeof/bin:$PATH
 WORKDIR /src
 
 FROM lab-tools AS lab-base
-COPY --from=test-env /opt/nvmeof /opt/nvmeof
+COPY --from=dev-env /opt/nvmeof /opt/nvmeof
 
 FROM lab-base AS lab
 COPY --from=package /package /opt/nvmeof
 
-FROM test-env AS lint-base
+FROM dev-env AS lint
 RUN apt-install clang-format shellcheck
-COPY --from=requirements /requirements/lint.txt /tmp/
-RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/lint.txt
 ENV PATH=/opt/nvmeof/bin:$PATH
-WORKDIR /src
-
-FROM lint-base AS lint
-COPY --from=package /package /package
 
 FROM runtime AS gateway-base
 COPY --from=gateway-env /opt/nvmeof /opt/nvmeof

@@ -133,11 +133,11 @@ def _drive(stage: str, command: list[str]) -> int:
 
 def _run_program(name: str, command: list[str]) -> int:
     if name == "test":
-        pytest = ["pytest", "-p", "no:cacheprovider", *command]
+        # The tests import the checkout's package, which needs its protobuf modules compiled.
+        pytest = ["sh", "-c", 'python3 hatch_build.py && exec pytest -p no:cacheprovider "$@"', "sh", *command]
         paths = [argument for argument in command if argument.startswith("tests")]
         if paths and all(path.startswith("tests/unit") for path in paths):
-            return lifecycle.run_alone("lab", pytest)
-        images.build("gateway")
+            return lifecycle.run_alone("lab-base", pytest)
         return _drive("lab", pytest)
     stage = "lab"
     if name == "run" and command[:1] == ["--image"] and command[1:]:
