@@ -1,0 +1,5 @@
+import sys
+
+from control.cli.main import main
+
+sys.exit(main())
