@@ -49,6 +49,7 @@ class Container:
 
     def start(self, *arguments: str) -> None:
         self.remove()
+        self._record.write_text("0 never")  # A start that fails leaves a container to remove.
         run(engine(), "run", "--detach", f"--name={self.name}", *OPTIONS, *arguments)
         pid = run(engine(), "inspect", "--format={{.State.Pid}}", self.name)
         self._record.write_text(f"{pid} {_start_time(pid)}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import ceph, images, network
 from .containers import HOSTS, Container
-from .machine import STATE, LabError, engine, open_files_limit, run, wait_until
+from .machine import STATE, LabError, engine, run, ulimits, wait_until
 
 MAX_GATEWAYS = 16
 GRPC_PORT = 5500
@@ -118,8 +118,8 @@ class Gateway:
         if not self.holder.pid:
             self.holder.start("--network=none", f"--hostname={self.host}", images.build("runtime"), "sleep", "infinity")
             network.attach(self.holder, self.host, self.node)
-        files = min(10240, open_files_limit())
-        options = [f"--network=container:{self.holder.name}", f"--ulimit=nofile={files}:{files}", "--cap-add=SYS_NICE"]
+        options = [f"--network=container:{self.holder.name}", "--cap-add=SYS_NICE"]
+        options += [f"--ulimit={limit}" for limit in ulimits(open_files=10240)]
         if engine() == "podman":  # docker takes the name from the holder, and refuses another.
             options.append(f"--hostname={self.host}")
         if launch.cpus:

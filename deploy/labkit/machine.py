@@ -58,6 +58,14 @@ def open_files_limit() -> int:
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 65536)
 
 
+def ulimits(open_files: int = 65536) -> list[str]:
+    """Limits for a container. The engine's defaults may be above what this machine allows."""
+    files = min(open_files, open_files_limit())
+    processes = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+    processes = 32768 if processes < 0 else min(processes, 32768)
+    return [f"nofile={files}:{files}", f"nproc={processes}:{processes}"]
+
+
 def install(**package_by_program: str) -> None:
     missing = [package for program, package in package_by_program.items() if not shutil.which(program)]
     if not missing:
@@ -76,14 +84,10 @@ def engine() -> str:
     if not shutil.which("podman") and shutil.which("docker") and _docker_works():
         return "docker"
     install(podman="podman", runc="runc", catatonit="catatonit")
-    # crun refuses hybrid cgroups, and podman's default limits may be above what this machine allows.
-    limit = open_files_limit()
-    processes = resource.getrlimit(resource.RLIMIT_NPROC)[1]
-    processes = 32768 if processes < 0 else min(processes, 32768)
     draft = HOME / f"containers.conf.{os.getpid()}"
     draft.write_text(
-        f'[containers]\ndefault_ulimits = ["nofile={limit}:{limit}", "nproc={processes}:{processes}"]\n'
-        'log_driver = "k8s-file"\n[engine]\nruntime = "runc"\nevents_logger = "none"\n'
+        f'[containers]\ndefault_ulimits = {ulimits()}\nlog_driver = "k8s-file"\n'
+        '[engine]\nruntime = "runc"\nevents_logger = "none"\n'  # crun refuses hybrid cgroups.
     )
     os.environ["CONTAINERS_CONF"] = str(draft.replace(HOME / "containers.conf"))
     return "podman"

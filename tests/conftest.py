@@ -1,0 +1,72 @@
+"""Fixtures for tests that need the lab: see docs/lab.md."""
+
+import os
+
+import pytest
+
+from support import waiting
+
+TIMEOUT_S = 300
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "lab(gateways=1, osds=1, store='memstore', config=None): the lab's shape")
+
+
+def _shape(item):
+    shape = {}
+    for marker in reversed(list(item.iter_markers("lab"))):
+        shape |= marker.kwargs
+    return shape
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that share a kind of cluster run together."""
+    items.sort(key=lambda item: (_shape(item).get("osds", 1), _shape(item).get("store", "memstore") != "memstore"))
+    for item in items:
+        if not item.get_closest_marker("timeout") and not item.get_closest_marker("long"):
+            item.add_marker(pytest.mark.timeout(TIMEOUT_S))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    lab = getattr(item, "funcargs", {}).get("lab")
+    if report.failed and lab:
+        lab.disturb_cluster()
+        for gateway in lab.gateways:
+            report.sections.append((f"{gateway} log", "\n".join(gateway.logs().splitlines()[-40:])))
+    return report
+
+
+@pytest.fixture
+def wait_for():
+    return waiting.wait_for
+
+
+@pytest.fixture(scope="session")
+def session_lab():
+    """The lab as the last test left it. A module that shares one set-up calls `reset` on this itself."""
+    if "NVMEOF_LAB_SERVICE" not in os.environ:
+        pytest.fail("this test needs the lab: run it with `deploy/lab test`", pytrace=False)
+    from support.lab import Lab  # Unit tests run without Ceph's bindings.
+
+    lab = Lab()
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def lab(session_lab, request):
+    session_lab.reset(**_shape(request.node))
+    with session_lab.cleanups:
+        yield session_lab
+
+
+@pytest.fixture
+def guest(lab):
+    from support.guest import Guest
+
+    guest = Guest()
+    yield guest
+    guest.reset()

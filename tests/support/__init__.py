@@ -1,0 +1,1 @@
+"""The test rig: see docs/lab.md."""
