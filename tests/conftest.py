@@ -3,7 +3,6 @@
 import os
 
 import pytest
-
 from support import waiting
 
 TIMEOUT_S = 300

@@ -3,7 +3,6 @@
 import random
 
 import pytest
-
 from support.nvme import DISCOVERY_NQN, Ana, Controller, Multipath, NvmeError, Status, discover
 from support.waiting import wait_for
 

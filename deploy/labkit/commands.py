@@ -35,7 +35,8 @@ def _parser() -> Parser:
     for command in (up, commands.add_parser("cluster", help="kill the gateways and replace Ceph by an empty cluster")):
         command.add_argument("--osds", type=int, choices=range(1, 17), default=1, metavar="N")
         command.add_argument("--store", choices=["memstore", "bluestore"], default="memstore")
-    commands.add_parser("down", help="remove everything that up started")
+    down = commands.add_parser("down", help="remove everything that up started")
+    down.add_argument("--images", action="store_true", help="and this lab's images of the project's own code")
     commands.add_parser("env", help="print the addresses as JSON").add_argument("--details", action="store_true")
     build = commands.add_parser("build", help="build images and print their names")
     build.add_argument("stages", nargs="*", default=["gateway", "cli", "lab"], metavar="STAGE")
@@ -98,6 +99,8 @@ def execute(arguments: list[str]) -> object:
             lifecycle.up(options.gateways, options.osds, options.store)
         case "down":
             lifecycle.down()
+            if options.images:
+                images.remove_unused(own=True)
         case "cluster":
             for gateway in gateways.existing():
                 gateway.act("kill")

@@ -12,6 +12,18 @@ from .machine import STATE, LabError, engine, run, ulimits, wait_until
 
 MAX_GATEWAYS = 16
 GRPC_PORT = 5500
+# What cephadm renders, but for the monitor client, which Debian does not build, and for polling.
+UPSTREAM_SETTINGS = {
+    "gateway": {"enable_monitor_client": "False", "state_update_notify": "True", "state_update_interval_sec": "5"},
+    "spdk": {
+        "tgt_path": "/opt/stock/nvmf_tgt",
+        "tgt_cmd_extra_args": "-m 0x1 --interrupt-mode",
+        "mem_size": "4096",
+        "cluster_connections": "32",
+        "enable_dsa_acceleration": "False",
+        "transport_tcp_options": '{"in_capsule_data_size": 8192, "max_io_qpairs_per_ctrlr": 7}',
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -73,10 +85,7 @@ class Gateway:
         config["ceph"] = {"pool": ceph.POOL, "config_file": "/etc/ceph/ceph.conf", "id": ceph.GATEWAY_USER}
         config["spdk"] = {"rpc_socket_dir": "/var/tmp/", "rpc_socket_name": "spdk.sock"}
         if launch.upstream:
-            config["gateway"]["enable_monitor_client"] = "False"
-            config["spdk"].update(tgt_path="/opt/stock/nvmf_tgt", mem_size="4096", cluster_connections="32")
-            config["spdk"]["tgt_cmd_extra_args"] = "-m 0x1 --interrupt-mode"
-            config["spdk"]["transport_tcp_options"] = '{"in_capsule_data_size": 8192, "max_io_qpairs_per_ctrlr": 7}'
+            config.read_dict(UPSTREAM_SETTINGS)
         for setting in launch.settings:
             name, equals, value = setting.partition("=")
             section, dot, key = name.partition(".")

@@ -24,7 +24,9 @@ def _boot() -> None:
     run(*HOSTS.enter(), "ip", "link", "delete", "guest", check=False)
     run(*HOSTS.enter(), "ip", "tuntap", "add", "guest", "mode", "tap")
     HOSTS.ip(f"link set guest mtu {network.MTU} master hosts up")
-    addresses = f"ipv4={network.ipv4('hosts', network.GUEST_NODE)}/24 ipv6={network.ipv6('hosts', network.GUEST_NODE)}/64"
+    addresses = (
+        f"ipv4={network.ipv4('hosts', network.GUEST_NODE)}/24 ipv6={network.ipv6('hosts', network.GUEST_NODE)}/64"
+    )
     share = "local,security_model=none,multidevs=remap"
     options = [
         "-accel tcg -cpu max -m 2G -nodefaults -display none -no-reboot -serial file:/lab/log/guest.log",

@@ -31,7 +31,9 @@ def _inputs(stage: str) -> list[Path]:
     matches = [match for pattern in patterns for match in CHECKOUT.glob(pattern.rstrip("/"))]
     files = [path for match in matches for path in (match, *match.rglob("*")) if path.is_file()]
     ignored = {"__pycache__", "build"}
-    return sorted(path for path in files if not ignored & set(path.relative_to(CHECKOUT).parts) and "_pb2" not in path.name)
+    return sorted(
+        path for path in files if not ignored & set(path.relative_to(CHECKOUT).parts) and "_pb2" not in path.name
+    )
 
 
 @functools.cache
@@ -109,11 +111,11 @@ def _cheap(name: str) -> bool:
     return bool(re.search(r"(?m)^COPY (control|spdk)/ ", stage)) or any(map(_cheap, REFERENCE.findall(stage)))
 
 
-def remove_unused() -> None:
-    """Drops images of the project's own code that no lab names any more."""
+def remove_unused(own: bool = False) -> None:
+    """Drops images of the project's own code that no lab names any more, or with `own`, no other lab."""
     present = _list()
-    named = {image for tag, image in present.items() if ":in-" not in tag}
-    prefixes = tuple(f"localhost/nvmeof-{name}:in-" for name in _stages() if _cheap(name))
+    named = {image for tag, image in present.items() if ":in-" not in tag and not (own and tag.endswith(f":{NAME}"))}
+    prefixes = tuple(f"localhost/nvmeof-{name}:" for name in _stages() if _cheap(name))
     unused = [tag for tag, image in present.items() if tag.startswith(prefixes) and image not in named]
     if unused:
         run(engine(), "rmi", *unused, check=False)

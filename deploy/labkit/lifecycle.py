@@ -48,7 +48,9 @@ def _run_container(image: str, options: list[str], command: list[str]) -> int:
     terminal = ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
     inherited = [f"--env={name}" for name in os.environ if name.startswith("NVMEOF_")]
     common = [*containers.OPTIONS, *terminal, *inherited, "--env=PYTHONDONTWRITEBYTECODE=1", "--workdir=/src"]
-    with subprocess.Popen([engine(), "run", "--rm", "-i", *common, *options, "--entrypoint=", image, *command]) as child:
+    with subprocess.Popen(
+        [engine(), "run", "--rm", "-i", *common, *options, "--entrypoint=", image, *command]
+    ) as child:
         while True:
             try:
                 return child.wait()
@@ -62,7 +64,7 @@ def run_as_host(stage: str, command: list[str], service: str) -> int:
     options += [f"--cap-add={name}" for name in ("NET_ADMIN", "NET_RAW", "SYS_ADMIN", "SYS_NICE", "SYS_PTRACE")]
     options += ["--security-opt=apparmor=unconfined", f"--env=NVMEOF_LAB_SERVICE={service}"]
     # Sharing the machine's process ids, the container cannot have a first process of its own.
-    options += ["--init=false", "--env=PYTHONPATH=/src/tests"]
+    options += ["--init=false", "--env=PYTHONPATH=/src/tests:/src/perf"]
     return _run_container(images.build(stage), options, command)
 
 

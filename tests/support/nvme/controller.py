@@ -179,7 +179,9 @@ class Controller:
         """The generation counter and the entries."""
         while True:
             header = self.log_page(DISCOVERY_LOG, 1024)
-            pages = [self.log_page(DISCOVERY_LOG, 1024, offset=1024 * (1 + each)) for each in range(number(header, 8, 8))]
+            pages = [
+                self.log_page(DISCOVERY_LOG, 1024, offset=1024 * (1 + each)) for each in range(number(header, 8, 8))
+            ]
             if self.log_page(DISCOVERY_LOG, 1024)[:16] == header[:16]:
                 return number(header, 0, 8), [DiscoveryEntry.decode(page) for page in pages]
 

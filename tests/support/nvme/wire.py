@@ -190,4 +190,6 @@ class Reservations:
         generation, kind, count, persists = struct.unpack_from("<IBH2xB", raw)
         entries = [struct.unpack_from("<2xB5xQ16s", raw, 64 + 64 * index) for index in range(count)]
         keys = {uuid.UUID(bytes=host): key for _, key, host in entries}
-        return cls(generation, kind, bool(persists), keys, {uuid.UUID(bytes=host) for held, _, host in entries if held & 1})
+        return cls(
+            generation, kind, bool(persists), keys, {uuid.UUID(bytes=host) for held, _, host in entries if held & 1}
+        )

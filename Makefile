@@ -1,0 +1,41 @@
+# Every target builds what it needs: see docs/lab.md. ARGS goes to the program that a target runs.
+LAB := deploy/lab
+
+.PHONY: help demo test test-long lint format bench bench-failover chaos image down python
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' $(MAKEFILE_LIST) | expand -t 22
+
+demo: python ## Export an image and run verified I/O on it from a Linux guest
+	@deploy/demo
+
+test: python ## Run the tests
+	$(LAB) test -m "not long" $(ARGS)
+
+test-long: python ## Run the tests that take long
+	$(LAB) test -m long $(ARGS)
+
+lint: python ## Check style, types and compiler warnings
+	$(LAB) tool lint deploy/lint
+	$(LAB) build target
+
+format: python ## Reformat the sources
+	$(LAB) tool lint deploy/lint --fix
+
+bench: python ## Measure the data path beside upstream's
+	perf/bench $(ARGS)
+
+bench-failover: python ## Measure failover times
+	perf/failover $(ARGS)
+
+chaos: python ## Check data through 200 rounds of faults
+	$(LAB) run python3 -P -m chaos $(ARGS)
+
+image: python ## Build the gateway and CLI images
+	$(LAB) build gateway cli
+
+down: python ## Remove the lab
+	$(LAB) down
+
+python:
+	@command -v python3 >/dev/null || $$(command -v sudo) sh -c 'apt-get update && apt-get install -y python3'
