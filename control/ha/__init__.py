@@ -1,0 +1,1 @@
+"""Members of a gateway group: ownership, fencing and balance."""

@@ -1,0 +1,1 @@
+"""Typed records, validation and limits. No I/O."""

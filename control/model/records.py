@@ -1,0 +1,240 @@
+"""The stored configuration, one record per OMAP key. Field names and keys are upstream's format."""
+
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+from control.model.names import parse_address, parse_uuid
+
+MODEL_NUMBER = "Ceph bdev Controller"
+DEFAULT_PORT = 4420
+DEFAULT_SECURE_PORT = 4421
+DEFAULT_KMIP_PORT = 5696
+MAX_NSID = 2048
+
+Nsid = Annotated[int, Meta(ge=1, le=MAX_NSID)]
+Unsigned = Annotated[int, Meta(ge=0)]
+
+
+class Secret(Struct, frozen=True):
+    """A key as it is stored. Empty means none."""
+
+    text: str = ""
+    encrypted: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.text)
+
+
+class Record(Struct, frozen=True):
+    PREFIX: ClassVar[str]
+
+    subsystem_nqn: str
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        """What tells this record from the others of its kind in the subsystem."""
+        return ()
+
+    @property
+    def key(self) -> str:
+        return "_".join(map(str, (self.PREFIX, self.subsystem_nqn, *self.parts)))
+
+
+class Subsystem(Record, frozen=True):
+    PREFIX = "subsystem"
+
+    serial_number: str
+    max_namespaces: Nsid = 256
+    enable_ha: bool = True
+    no_group_append: bool = True
+    dhchap_key: str = ""
+    key_encrypted: bool = False
+    network_mask: tuple[str, ...] = ()
+    secure_listeners: bool = False
+    port: Unsigned = 0
+
+    @property
+    def dhchap(self) -> Secret:
+        return Secret(self.dhchap_key, self.key_encrypted)
+
+
+class ImageSpec(Struct, frozen=True):
+    pool: str
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.pool, self.namespace, self.name)))
+
+
+class Encryption(Struct, frozen=True):
+    format: Literal["none", "luks1", "luks2"] = "none"
+    key_id: str = ""
+
+
+class NamespacePart(Record, frozen=True):
+    nsid: Nsid
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        return (self.nsid,)
+
+
+class Namespace(NamespacePart, frozen=True):
+    PREFIX = "namespace"
+
+    rbd_pool_name: str
+    rbd_image_name: str
+    uuid: str
+    block_size: Annotated[int, Meta(ge=1)]
+    anagrpid: Nsid = 1
+    rados_namespace_name: str = ""
+    rbd_data_pool_name: str = ""
+    create_image: bool = False
+    size: Unsigned = 0
+    force: bool = False
+    no_auto_visible: bool = False
+    trash_image: bool = False
+    disable_auto_resize: bool = False
+    read_only: bool = False
+    location: str = ""
+    encryption_entries: tuple[Encryption, ...] = ()
+    encryption_algorithm: Literal["no_algorithm", "aes128", "aes256"] = "no_algorithm"
+
+    def __post_init__(self) -> None:
+        parse_uuid(self.uuid)
+
+    @property
+    def image(self) -> ImageSpec:
+        return ImageSpec(self.rbd_pool_name, self.rados_namespace_name, self.rbd_image_name)
+
+    @property
+    def bdev_name(self) -> str:
+        return f"bdev_{self.uuid}"
+
+    @property
+    def encryption(self) -> tuple[Encryption, ...]:
+        return tuple(entry for entry in self.encryption_entries if entry.format != "none")
+
+
+class Qos(NamespacePart, frozen=True):
+    """Zero means no limit."""
+
+    PREFIX = "qos"
+
+    rw_ios_per_second: Unsigned = 0
+    rw_mbytes_per_second: Unsigned = 0
+    r_mbytes_per_second: Unsigned = 0
+    w_mbytes_per_second: Unsigned = 0
+    force: bool = False
+
+
+QOS_LIMITS = ("rw_ios_per_second", "rw_mbytes_per_second", "r_mbytes_per_second", "w_mbytes_per_second")
+
+
+class SizeRefresh(NamespacePart, frozen=True):
+    """A new `stamp` makes every gateway read the image's size again."""
+
+    PREFIX = "ns-refresh-size"
+
+    stamp: str
+
+
+class NamespaceHost(NamespacePart, frozen=True):
+    PREFIX = "ns-host"
+
+    host_nqn: str
+    force: bool = True
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        return (self.nsid, self.host_nqn)
+
+
+class HostPart(Record, frozen=True):
+    host_nqn: str
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        return (self.host_nqn,)
+
+
+class Host(HostPart, frozen=True):
+    PREFIX = "host"
+
+    psk: str = ""
+    psk_encrypted: bool = False
+    dhchap_key: str = ""
+    key_encrypted: bool = False
+    dhchap_ctrlr_key: str = ""
+    ctrlr_key_encrypted: bool = False
+
+    @classmethod
+    def with_secrets(cls, nqn: str, host_nqn: str, tls: Secret, dhchap: Secret, controller: Secret) -> "Host":
+        fields = (tls.text, tls.encrypted, dhchap.text, dhchap.encrypted, controller.text, controller.encrypted)
+        return cls(nqn, host_nqn, *fields)
+
+    @property
+    def tls(self) -> Secret:
+        return Secret(self.psk, self.psk_encrypted)
+
+    @property
+    def dhchap(self) -> Secret:
+        return Secret(self.dhchap_key, self.key_encrypted)
+
+    @property
+    def controller(self) -> Secret:
+        return Secret(self.dhchap_ctrlr_key, self.ctrlr_key_encrypted)
+
+
+class KeptHost(HostPart, frozen=True):
+    """A removed host whose present connections may stay."""
+
+    PREFIX = "connected-del-host"
+
+
+class Listener(Record, frozen=True):
+    PREFIX = "listener"
+
+    host_name: str
+    traddr: str
+    trsvcid: Annotated[int, Meta(ge=1, le=65535)]
+    secure: bool = False
+
+    def __post_init__(self) -> None:
+        parse_address(self.traddr)
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        return (self.host_name, "TCP", self.traddr, self.trsvcid)
+
+    @property
+    def socket(self) -> tuple[str, int]:
+        """The address in its one canonical spelling, and the port."""
+        return str(parse_address(self.traddr)), self.trsvcid
+
+
+class KmipEndpoint(Record, frozen=True):
+    PREFIX = "kmip-server-endpoint"
+
+    server_name: str
+    address: str
+    port: Unsigned = DEFAULT_KMIP_PORT
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        return (self.server_name, self.address, self.port)
+
+
+RECORD_TYPES: tuple[type[Record], ...] = (
+    Subsystem,
+    Namespace,
+    Qos,
+    SizeRefresh,
+    NamespaceHost,
+    Host,
+    KeptHost,
+    Listener,
+    KmipEndpoint,
+)

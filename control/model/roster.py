@@ -1,0 +1,85 @@
+"""The group's shared record of its gateways: who is alive, who owns what, and who is fenced."""
+
+from msgspec import Struct, field
+
+ROSTER_FORMAT = 1
+_CONTROLLER_IDS_PER_GATEWAY = 2040
+
+
+def controller_ids(group_id: int) -> range:
+    """Upstream's ranges, so that a host can be connected to both kinds of gateway."""
+    return range((group_id - 1) * _CONTROLLER_IDS_PER_GATEWAY + 1, group_id * _CONTROLLER_IDS_PER_GATEWAY + 1)
+
+
+class Path(Struct, frozen=True, array_like=True, order=True):
+    """A listener that hosts can reach now."""
+
+    address: str
+    port: int
+    secure: bool
+
+
+class Problem(Struct, frozen=True, array_like=True, order=True):
+    kind: str
+    name: str
+    reason: str
+
+
+class Report(Struct, frozen=True):
+    """What a running gateway says of itself."""
+
+    paths: dict[str, tuple[Path, ...]] = field(default_factory=dict)
+    # By subsystem, the ANA groups that hold a namespace that this gateway cannot open.
+    unable: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    addresses: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    location: str = ""
+    # Stopping, or disabled through the Ceph monitor.
+    retiring: bool = False
+
+
+class Member(Struct, frozen=True):
+    """A gateway. It has an incarnation for as long as one run of its target may write."""
+
+    name: str
+    group_id: int
+    host_name: str
+    addr: str
+    port: int
+    # Equal only for gateways that cannot both be running.
+    seat: str
+    incarnation: str = ""
+    clients: tuple[str, ...] = ()
+    drained: bool = False
+    report: Report = field(default_factory=Report)
+    # It serves nothing that the configuration of this version, or a later one, takes from it.
+    settled: int = 0
+    # It waits for every peer to be settled at this version.
+    needs: int = 0
+
+
+class Fence(Struct, frozen=True):
+    incarnation: str
+    clients: tuple[str, ...]
+    claimant: str
+    seat: str = ""
+    # The process is known to have ended, so it has no lease, and its blocklist entries may expire.
+    dead: bool = False
+    done: bool = False
+
+
+class Roster(Struct, frozen=True):
+    format: int = ROSTER_FORMAT
+    generation: int = 0
+    members: dict[str, Member] = field(default_factory=dict)
+    # Subsystem, then ANA group, to a member's name.
+    owners: dict[str, dict[int, str]] = field(default_factory=dict)
+    fences: tuple[Fence, ...] = ()
+    # While upstream gateways run in the group: the Ceph clients that were seen to have its images open.
+    upstream: tuple[str, ...] | None = None
+
+    def live(self) -> list[Member]:
+        return sorted((member for member in self.members.values() if member.incarnation), key=lambda m: m.group_id)
+
+    def fencing(self) -> bool:
+        return any(not fence.done for fence in self.fences)

@@ -1,0 +1,1 @@
+"""What each request may change, as pure functions from a state to its changes."""

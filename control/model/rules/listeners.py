@@ -1,0 +1,77 @@
+import errno
+from collections.abc import Iterable
+
+from control.model import names
+from control.model.config import GatewaySection
+from control.model.errors import require
+from control.model.records import DEFAULT_PORT, DEFAULT_SECURE_PORT, Listener, Subsystem
+from control.model.state import Change, Scope, State
+
+# SPDK's limit for one subsystem in one target.
+MAX_LISTENERS_PER_GATEWAY = 16
+
+
+def default_port(secure: bool) -> int:
+    return DEFAULT_SECURE_PORT if secure else DEFAULT_PORT
+
+
+def automatic(scope: Scope, host_name: str, addresses: Iterable[str]) -> list[Listener]:
+    """The listeners that a subsystem's network masks give a gateway with these addresses. They are not stored."""
+    subsystem = scope.subsystem
+    if not subsystem.network_mask:
+        return []
+    networks = [names.parse_network(mask) for mask in subsystem.network_mask]
+    port = subsystem.port or default_port(subsystem.secure_listeners)
+    stored = {listener.socket for listener in scope.all(Listener) if listener.host_name == host_name}
+    return [
+        Listener(scope.nqn, host_name, address, port, subsystem.secure_listeners)
+        for address in addresses
+        if (address, port) not in stored and any(names.parse_address(address) in network for network in networks)
+    ]
+
+
+def check_automatic_listeners(config: GatewaySection, subsystem: Subsystem) -> None:
+    for mask in subsystem.network_mask:
+        names.parse_network(mask)
+    require(
+        not (config.force_tls and subsystem.network_mask) or subsystem.secure_listeners,
+        "This gateway has force_tls set: a network mask needs --secure-listeners",
+    )
+
+
+def create(state: State, config: GatewaySection, listener: Listener, force: bool) -> Change:
+    scope = state.existing(listener.subsystem_nqn)
+    names.check_host_name("The host name", listener.host_name)
+    where = names.endpoint(*listener.socket)
+    require(listener.secure or not config.force_tls, "This gateway has force_tls set: add --secure")
+    require(
+        not (listener.secure and scope.allows_any_host),
+        "A subsystem that is open to any host cannot have a secure listener: remove host '*' first",
+    )
+    on_gateway = [other for other in state.all(Listener) if other.host_name == listener.host_name]
+    own = [other for other in on_gateway if other.subsystem_nqn == scope.nqn]
+    require(
+        all(other.socket != listener.socket for other in own), f"{scope.nqn} already listens on {where}", errno.EEXIST
+    )
+    require(
+        len(own) < MAX_LISTENERS_PER_GATEWAY,
+        f"A subsystem can have at most {MAX_LISTENERS_PER_GATEWAY} listeners on one gateway",
+        errno.E2BIG,
+    )
+    for other in on_gateway:
+        require(
+            force or other.secure == listener.secure or other.socket != listener.socket,
+            f"{other.subsystem_nqn} listens on {where} {'with' if other.secure else 'without'} TLS: use another port",
+            errno.EBUSY,
+        )
+    return Change(put=(listener,))
+
+
+def delete(state: State, nqn: str, host_name: str, socket: tuple[str, int]) -> Change:
+    found = tuple(
+        listener
+        for listener in state.existing(nqn).all(Listener)
+        if listener.socket == socket and host_name in (names.ANY, listener.host_name)
+    )
+    require(found, f"{nqn} has no listener on {names.endpoint(*socket)} for host {host_name!r}", errno.ENOENT)
+    return Change(drop=found)

@@ -1,0 +1,183 @@
+import errno
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from control.model import names
+from control.model.config import GatewaySection
+from control.model.errors import GatewayError, require
+from control.model.records import KmipEndpoint, Namespace, NamespaceHost, Qos, SizeRefresh
+from control.model.state import Change, Scope, State
+
+MIB = 1 << 20
+MAX_IMAGE_BYTES = 1 << 60
+IOPS_STEP = 1000
+
+
+def check_block_size(block_size: int) -> None:
+    require(
+        block_size in (512, 1024, 2048, 4096, 8192, 16384, 32768, 65536),
+        f"Block size {block_size} is not a power of two from 512 to 65536",
+    )
+
+
+def check_size(size: int) -> None:
+    require(0 < size <= MAX_IMAGE_BYTES, "The image size must be positive, and at most 1 EiB")
+    require(size % MIB == 0, f"The image size, {size} bytes, is not a whole number of MiB")
+
+
+def check_request(namespace: Namespace) -> None:
+    """What can be refused without looking at the state."""
+    require(namespace.rbd_pool_name, "The RBD pool is missing", errno.ENODEV)
+    require(namespace.rbd_image_name, "The RBD image is missing", errno.ENODEV)
+    for text in (namespace.rbd_pool_name, namespace.rbd_data_pool_name, namespace.rados_namespace_name):
+        names.check_text("The pool or RADOS namespace", text)
+    names.check_text("The image name", namespace.rbd_image_name)
+    require(not set("/@") & set(namespace.rbd_image_name), "An image name may contain neither '/' nor '@'")
+    names.check_text("The location", namespace.location)
+    if namespace.create_image:
+        check_size(namespace.size)
+        require(len(namespace.encryption) <= 1, "A new image takes one encryption format")
+    else:
+        require(not namespace.size, "A size goes only with creating the image")
+    for entry in namespace.encryption_entries:
+        require(entry.format != "none" or not entry.key_id, "A key ID needs an encryption format")
+        require(entry.format == "none" or entry.key_id, "An encryption format needs a key ID", errno.ENOKEY)
+    require(
+        len(namespace.encryption) in (0, len(namespace.encryption_entries)),
+        "Either every encryption entry has a format, or none has",
+    )
+    require(
+        namespace.encryption or namespace.encryption_algorithm == "no_algorithm",
+        "An encryption algorithm needs an encryption format",
+    )
+
+
+def choose_nsid(state: State, scope: Scope, wanted: int) -> int:
+    limit = scope.subsystem.max_namespaces
+    if wanted:
+        require(wanted <= limit, f"NSID {wanted} is above the subsystem's maximum, {limit}", errno.E2BIG)
+        require(not scope.get(Namespace, wanted), f"NSID {wanted} is already in use", errno.EEXIST)
+        return wanted
+    for nsid in range(1, limit + 1):
+        if not scope.get(Namespace, nsid) and f"{Namespace.PREFIX}_{scope.nqn}_{nsid}" not in state.unreadable:
+            return nsid
+    raise GatewayError(errno.E2BIG, f"{scope.nqn} already has its maximum of {limit} namespaces")
+
+
+def check_group(scope: Scope, group: int, known: Mapping[int, str]) -> None:
+    require(group in known, f"No gateway has load balancing group {group}", errno.ENODEV)
+    # NVMe's ANAGRPMAX is the subsystem's number of namespaces.
+    limit = scope.subsystem.max_namespaces
+    require(group <= limit, f"A subsystem with at most {limit} namespaces cannot use load balancing group {group}")
+
+
+def check_location(location: str, known: Mapping[int, str]) -> None:
+    require(not location or location in known.values(), f"No gateway is at location {location!r}", errno.ENODEV)
+
+
+def add(state: State, config: GatewaySection, namespace: Namespace) -> Change:
+    scope = state.existing(namespace.subsystem_nqn)
+    if other := state.exporter_of(namespace.image):
+        require(
+            namespace.force,
+            f"Image {namespace.image} is already namespace {other.nsid} of {other.subsystem_nqn}: "
+            "use --force to export it twice",
+            errno.EEXIST,
+        )
+    require(namespace.uuid not in state.by_uuid, f"UUID {namespace.uuid} is already in use", errno.EEXIST)
+    require(
+        len(state.by_uuid) < config.max_namespaces,
+        f"The group already has {config.max_namespaces} namespaces (max_namespaces)",
+        errno.E2BIG,
+    )
+    if namespace.no_auto_visible:
+        _check_masked_count(state, config)
+    require(
+        not namespace.encryption or scope.count(KmipEndpoint),
+        f"{scope.nqn} has no KMIP server to fetch the passphrase from",
+        errno.ENOKEY,
+    )
+    return Change(put=(namespace,), drop=scope.namespace_records(namespace.nsid))
+
+
+def _check_masked_count(state: State, config: GatewaySection) -> None:
+    limit = config.max_namespaces_with_netmask
+    require(
+        sum(namespace.no_auto_visible for namespace in state.by_uuid.values()) < limit,
+        f"{limit} namespaces are already visible to selected hosts only (max_namespaces_with_netmask)",
+        errno.E2BIG,
+    )
+
+
+def delete(state: State, nqn: str, nsid: int, confirmed: bool) -> Change:
+    scope = state.existing(nqn)
+    namespace = scope.namespace(nsid)
+    require(
+        confirmed or not namespace.trash_image,
+        f"Deleting namespace {nsid} also deletes image {namespace.image}: confirm with --i-am-sure",
+    )
+    return Change(drop=scope.namespace_records(nsid))
+
+
+def update(state: State, nqn: str, nsid: int, **fields: Any) -> Change:
+    return Change(put=(replace(state.existing(nqn).namespace(nsid), **fields),))
+
+
+def refresh_size(state: State, nqn: str, nsid: int, stamp: str) -> Change:
+    state.existing(nqn).namespace(nsid)
+    return Change(put=(SizeRefresh(nqn, nsid, stamp),))
+
+
+def set_qos(state: State, nqn: str, nsid: int, limits: Mapping[str, int], force: bool) -> Change:
+    """Limits that are not named stay as they are."""
+    scope = state.existing(nqn)
+    scope.namespace(nsid)
+    require(limits, "No limit was given")
+    require(max(limits.values()) < 1 << 43, "A QoS limit must be below 2**43")
+    qos = replace(scope.get(Qos, nsid) or Qos(nqn, nsid), force=force, **limits)
+    return Change(put=(replace(qos, rw_ios_per_second=-(-qos.rw_ios_per_second // IOPS_STEP) * IOPS_STEP),))
+
+
+def set_visibility(state: State, config: GatewaySection, nqn: str, nsid: int, visible: bool, force: bool) -> Change:
+    scope = state.existing(nqn)
+    namespace = scope.namespace(nsid)
+    if namespace.no_auto_visible != visible:
+        return Change()
+    listed = tuple(host for host in scope.all(NamespaceHost) if host.nsid == nsid)
+    if visible:
+        require(force or not listed, f"Namespace {nsid} has a host list: use --force to drop it", errno.EBUSY)
+    else:
+        _check_masked_count(state, config)
+    return Change(put=(replace(namespace, no_auto_visible=not visible),), drop=listed)
+
+
+def _masked_scope(state: State, config: GatewaySection, entry: NamespaceHost) -> Scope:
+    scope = state.existing(entry.subsystem_nqn)
+    names.check_nqn("The host NQN", entry.host_nqn, config.verify_nqns)
+    require(scope.namespace(entry.nsid).no_auto_visible, f"Namespace {entry.nsid} is visible to all hosts")
+    return scope
+
+
+def add_host(state: State, config: GatewaySection, entry: NamespaceHost, force: bool) -> Change:
+    scope = _masked_scope(state, config, entry)
+    if scope.get(NamespaceHost, *entry.parts):
+        return Change()
+    require(
+        len(scope.namespace_hosts.get(entry.nsid, ())) < config.max_hosts_per_namespace,
+        f"Namespace {entry.nsid} already has {config.max_hosts_per_namespace} hosts (max_hosts_per_namespace)",
+        errno.E2BIG,
+    )
+    require(
+        force or scope.admits(entry.host_nqn),
+        f"Host {entry.host_nqn} has no access to {scope.nqn}: add it there first, or use --force",
+        errno.EACCES,
+    )
+    return Change(put=(entry,))
+
+
+def delete_host(state: State, config: GatewaySection, entry: NamespaceHost) -> Change:
+    listed = _masked_scope(state, config, entry).get(NamespaceHost, *entry.parts)
+    require(listed, f"Host {entry.host_nqn} is not on the list of namespace {entry.nsid}", errno.ENODEV)
+    return Change(drop=(entry,))

@@ -1,0 +1,129 @@
+import errno
+
+from msgspec.structs import replace
+
+from control.model import names
+from control.model.config import GatewaySection
+from control.model.errors import require
+from control.model.records import MAX_NSID, KmipEndpoint, Namespace, Secret, Subsystem
+from control.model.rules.listeners import check_automatic_listeners
+from control.model.state import Change, State
+
+MAX_SERIAL_BYTES = 20
+
+
+def final_nqn(config: GatewaySection, nqn: str, append_group: bool) -> str:
+    names.check_nqn("The subsystem NQN", nqn, config.verify_nqns)
+    if append_group and config.group:
+        nqn += "." + config.group.replace("_", "-")
+    # The target checks the syntax of a subsystem's NQN whatever verify_nqns says.
+    names.check_nqn("The subsystem NQN", nqn, strict=True)
+    return nqn
+
+
+def check_max_namespaces(config: GatewaySection, wanted: int) -> None:
+    require(wanted <= MAX_NSID, f"A subsystem can have at most {MAX_NSID} namespaces")
+    limit = max(config.max_namespaces, config.max_namespaces_per_subsystem)
+    require(wanted <= limit, f"The group can have at most {limit} namespaces (max_namespaces)", errno.E2BIG)
+
+
+def create(state: State, config: GatewaySection, subsystem: Subsystem) -> Change:
+    nqn, serial = subsystem.subsystem_nqn, subsystem.serial_number
+    names.check_text("The serial number", serial, MAX_SERIAL_BYTES)
+    require(serial.isascii(), f"The serial number {serial!r} is not ASCII")
+    if subsystem.port:
+        names.check_port(subsystem.port)
+    require(not state.scope(nqn).exists, f"Subsystem {nqn} already exists", errno.EEXIST)
+    others = list(state.all(Subsystem))
+    for other in others:
+        require(other.serial_number != serial, f"Serial number {serial} is used by {other.subsystem_nqn}", errno.EEXIST)
+    require(
+        len(others) < config.max_subsystems,
+        f"The group already has {config.max_subsystems} subsystems (max_subsystems)",
+        errno.E2BIG,
+    )
+    check_automatic_listeners(config, subsystem)
+    # Leftovers of an earlier subsystem of this name must not grant access to the new one.
+    return Change(put=(subsystem,), drop=state.scope(nqn).records())
+
+
+def delete(state: State, nqn: str, force: bool, confirmed: bool) -> Change:
+    require(nqn != names.DISCOVERY_NQN, "The discovery subsystem cannot be deleted")
+    scope = state.existing(nqn)
+    namespaces = scope.all(Namespace)
+    require(
+        force or not namespaces,
+        f"Subsystem {nqn} still has {len(namespaces)} namespaces: delete them first, or use --force",
+        errno.EBUSY,
+    )
+    for namespace in namespaces:
+        require(
+            confirmed or not namespace.trash_image,
+            f"Deleting namespace {namespace.nsid} also deletes image {namespace.image}: confirm with --i-am-sure",
+        )
+    return Change(drop=scope.records())
+
+
+def change_key(state: State, nqn: str, key: Secret) -> Change:
+    scope = state.existing(nqn)
+    if key:
+        require(
+            not scope.allows_any_host,
+            "A subsystem that is open to any host cannot have a DH-HMAC-CHAP key: remove host '*' first",
+            errno.EACCES,
+        )
+        for host in scope.named_hosts:
+            require(not host.controller, f"Host {host.host_nqn} has a controller key of its own: delete that first")
+            require(host.dhchap, f"Host {host.host_nqn} has no DH-HMAC-CHAP key: give it one first")
+    return Change(put=(replace(scope.subsystem, dhchap_key=key.text, key_encrypted=key.encrypted),))
+
+
+def add_network(state: State, config: GatewaySection, nqn: str, mask: str) -> Change:
+    network = names.parse_network(mask)
+    scope = state.existing(nqn)
+    if network in map(names.parse_network, scope.subsystem.network_mask):
+        return Change()
+    subsystem = replace(scope.subsystem, network_mask=(*scope.subsystem.network_mask, mask))
+    check_automatic_listeners(config, subsystem)
+    require(
+        not (subsystem.secure_listeners and scope.allows_any_host),
+        "A subsystem that is open to any host cannot have secure listeners: remove host '*' first",
+    )
+    return Change(put=(subsystem,))
+
+
+def delete_network(state: State, nqn: str, mask: str) -> Change:
+    network = names.parse_network(mask)
+    subsystem = state.existing(nqn).subsystem
+    masks = tuple(other for other in subsystem.network_mask if names.parse_network(other) != network)
+    return Change(put=(replace(subsystem, network_mask=masks),)) if masks != subsystem.network_mask else Change()
+
+
+def check_kmip_endpoints(endpoints: tuple[KmipEndpoint, ...]) -> None:
+    require(endpoints, "No KMIP endpoint was given")
+    for endpoint in endpoints:
+        # The server's name becomes a folder name.
+        name = endpoint.server_name
+        names.check_key_part("The KMIP server name", name)
+        require("/" not in name and name.strip(". "), f"{name!r} is not a valid KMIP server name")
+        if ":" in endpoint.address:
+            names.parse_address(endpoint.address)
+        else:
+            names.check_host_name("The KMIP address", endpoint.address)
+        names.check_port(endpoint.port)
+
+
+def add_kmip_endpoints(state: State, endpoints: tuple[KmipEndpoint, ...]) -> Change:
+    scope = state.existing(endpoints[0].subsystem_nqn)
+    for other in scope.all(KmipEndpoint):
+        require(
+            other.server_name == endpoints[0].server_name,
+            f"Subsystem {scope.nqn} uses KMIP server {other.server_name}, and can have only one",
+            errno.EADDRINUSE,
+        )
+    return Change(put=tuple(entry for entry in endpoints if not scope.get(KmipEndpoint, *entry.parts)))
+
+
+def delete_kmip_endpoints(state: State, endpoints: tuple[KmipEndpoint, ...]) -> Change:
+    scope = state.existing(endpoints[0].subsystem_nqn)
+    return Change(drop=tuple(entry for entry in endpoints if scope.get(KmipEndpoint, *entry.parts)))

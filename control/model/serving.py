@@ -1,0 +1,49 @@
+"""The rule for whether a gateway may serve a namespace."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from control.model.records import Namespace
+from control.model.state import Change
+
+
+class Moves:
+    """When each namespace came to its ANA group, as far as this gateway can tell.
+
+    Gateways learn of a move at different times, so the new group's owner must wait for the others to catch up.
+    """
+
+    def __init__(self, version: int) -> None:
+        self._start = version
+        self._versions: dict[str, int] = {}
+        self.latest = version
+
+    def note(self, change: Change, version: int, single_commit: bool) -> None:
+        old = {record.uuid: record for record in change.drop if isinstance(record, Namespace)}
+        for record in change.put:
+            if not isinstance(record, Namespace):
+                continue
+            before = old.pop(record.uuid, None)
+            if before is None and single_commit:
+                self._versions[record.uuid] = 0
+            elif before is None or (before.key, before.anagrpid) != (record.key, record.anagrpid):
+                self._versions[record.uuid] = self.latest = version
+        for uuid in old:
+            self._versions.pop(uuid, None)
+
+    def version_of(self, namespace: Namespace) -> int:
+        return self._versions.get(namespace.uuid, self._start)
+
+
+@dataclass(frozen=True)
+class Grant:
+    # By subsystem, the ANA groups to serve.
+    groups: Mapping[str, frozenset[int]] = field(default_factory=dict)
+    # No other gateway still acts on a configuration older than this version.
+    cleared: int = 0
+    # Ceph clients whose image locks may be broken without asking.
+    fenced: tuple[str, ...] = ()
+
+    def allows(self, namespace: Namespace, moves: Moves) -> bool:
+        owned = namespace.anagrpid in self.groups.get(namespace.subsystem_nqn, ())
+        return owned and moves.version_of(namespace) <= self.cleared

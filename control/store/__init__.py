@@ -1,0 +1,1 @@
+"""Everything that the gateway keeps in, or asks of, Ceph and the key server."""

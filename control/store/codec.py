@@ -1,0 +1,81 @@
+"""Records to and from upstream's OMAP values, which are requests in protobuf's JSON."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from control.model.errors import GatewayError
+from control.model.names import parse_network
+from control.model.records import (
+    QOS_LIMITS,
+    RECORD_TYPES,
+    KmipEndpoint,
+    Listener,
+    Record,
+    SizeRefresh,
+    Subsystem,
+)
+
+VERSION_KEY = "omap_version"
+NOT_RECORDS = (VERSION_KEY, "update-trigger")
+
+_TYPES = {kind.PREFIX: kind for kind in RECORD_TYPES}
+_64_BIT_FIELDS = ("size", *QOS_LIMITS)
+
+
+class UnreadableRecord(Exception):
+    """Its text never quotes the value, which may hold a key."""
+
+
+def decode(key: str, value: bytes) -> Record:
+    prefix, _, rest = key.partition("_")
+    if (kind := _TYPES.get(prefix)) is None:
+        raise UnreadableRecord("unknown kind of record")
+    try:
+        record = msgspec.convert(_fields(kind, rest, value), kind, strict=False)
+        if isinstance(record, Subsystem):
+            for mask in record.network_mask:
+                parse_network(mask)
+    except (msgspec.DecodeError, UnicodeDecodeError, GatewayError) as error:
+        raise UnreadableRecord(f"corrupt record: {error}") from None
+    if record.key != key:
+        raise UnreadableRecord(f"corrupt record: its value belongs under {record.key!r}")
+    return record
+
+
+class _KmipValue(msgspec.Struct):
+    subsystem_nqn: str
+    server_name: str
+    endpoints: list[dict[str, Any]]
+
+
+def _fields(kind: type[Record], key_parts: str, value: bytes) -> dict[str, Any]:
+    if kind is SizeRefresh:
+        nqn, _, nsid = key_parts.rpartition("_")
+        return {"subsystem_nqn": nqn, "nsid": nsid, "stamp": value.decode()}
+    if kind is KmipEndpoint:
+        # The value may list several endpoints; the key says which one this is.
+        stored = msgspec.json.decode(value, type=_KmipValue)
+        address, _, port = key_parts.removeprefix(f"{stored.subsystem_nqn}_{stored.server_name}_").rpartition("_")
+        return {**msgspec.structs.asdict(stored), "address": address, "port": port}
+    fields = msgspec.json.decode(value, type=dict[str, Any])
+    if kind is Listener:
+        fields["subsystem_nqn"] = fields.get("nqn")
+    return fields
+
+
+def encode(record: Record, previous: bytes | None = None) -> bytes:
+    """Fields of `previous` that we do not know are carried over."""
+    if isinstance(record, SizeRefresh):
+        return record.stamp.encode()
+    fields = (json.loads(previous) if previous else {}) | msgspec.to_builtins(record)
+    for name in _64_BIT_FIELDS:
+        if name in fields:
+            fields[name] = str(fields[name])
+    if isinstance(record, Listener):
+        fields["nqn"] = fields.pop("subsystem_nqn")
+        fields["adrfam"] = int(":" in record.traddr)
+    elif isinstance(record, KmipEndpoint):
+        fields["endpoints"] = [{"address": fields.pop("address"), "port": fields.pop("port")}]
+    return json.dumps(fields).encode()

@@ -1,0 +1,61 @@
+"""Passphrases of LUKS images, from a KMIP server. They are never stored."""
+
+import errno
+import logging
+import os
+import socket
+import ssl
+from pathlib import Path
+
+from control.model.config import KmipSection
+from control.model.errors import GatewayError, require
+from control.model.names import endpoint as endpoint_text
+from control.model.records import KmipEndpoint, Namespace
+from control.model.state import Scope
+from control.store.ceph import Threads
+
+_TIMEOUT_SEC = 5
+
+# At debug level the library logs whole messages, keys included.
+logging.getLogger("kmip").setLevel(logging.CRITICAL)
+
+
+class KeyServers:
+    def __init__(self, config: KmipSection) -> None:
+        self._cert_dir = config.cert_dir
+        self._threads = Threads("kmip", 8)
+
+    async def passphrases(self, scope: Scope, namespace: Namespace) -> list[str]:
+        endpoints = scope.all(KmipEndpoint)
+        return [await self._threads(self._fetch, endpoints, entry.key_id) for entry in namespace.encryption]
+
+    def _fetch(self, endpoints: list[KmipEndpoint], key_id: str) -> str:
+        require(endpoints, "The subsystem has no KMIP server to fetch the passphrase from", errno.ENOKEY)
+        failures = []
+        for endpoint in endpoints:
+            try:
+                return self._ask(endpoint, key_id).decode()
+            except UnicodeDecodeError:
+                raise GatewayError(errno.ENOKEY, f"KMIP key {key_id!r} is not text") from None
+            except Exception as error:  # PyKMIP's exceptions have no common base.
+                failures.append(f"{endpoint_text(endpoint.address, endpoint.port)}: {error}")
+        raise GatewayError(errno.ENOKEY, f"No KMIP server gave key {key_id!r} ({'; '.join(failures)})")
+
+    def _ask(self, endpoint: KmipEndpoint, key_id: str) -> bytes:
+        # Imported here since it takes half a second, and few groups use it.
+        from kmip.pie.client import ProxyKmipClient
+        from kmip.services.kmip_protocol import KMIPProtocol
+
+        folder = Path(self._cert_dir.replace("{server_name}", endpoint.server_name))
+        # As with upstream, the server is trusted for its CA's signature, whatever name it carries.
+        context = ssl.create_default_context(cafile=folder / "ca_cert.pem")
+        context.check_hostname = False
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.load_cert_chain(folder / "client_cert.pem", folder / "client_key.pem")
+        address = (endpoint.address.strip("[]"), endpoint.port)
+        # The library's own `open` has neither IPv6 nor a time-out setting, so it is given the socket.
+        with socket.create_connection(address, _TIMEOUT_SEC) as plain, context.wrap_socket(plain) as connection:
+            client = ProxyKmipClient(config_file=os.devnull)
+            client.proxy.protocol = KMIPProtocol(connection)
+            client._is_open = True
+            return bytes(client.get(key_id).value)

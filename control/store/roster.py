@@ -1,0 +1,93 @@
+"""The roster object: one document, changed by compare-and-write, beside the counters that targets beat."""
+
+import errno
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from control.model.errors import GatewayError, require
+from control.model.roster import ROSTER_FORMAT, Roster
+from control.store.bulletin import Bulletin, Hint
+from control.store.ceph import Cluster, Threads
+
+GUARD_VALUE = "alive"
+
+_DOCUMENT_KEY = "roster"
+# Keys with this prefix are small, and are all that a routine look reads.
+_POLLED = "live."
+_GENERATION_KEY = _POLLED + "generation"
+
+
+def beat_key(incarnation: str) -> str:
+    return f"{_POLLED}beat.{incarnation}"
+
+
+def guard_key(incarnation: str) -> str:
+    """A target renews its lease only while this key exists."""
+    return f"guard.{incarnation}"
+
+
+@dataclass(frozen=True)
+class Sight:
+    """The roster and the heartbeats, by incarnation, at one instant."""
+
+    roster: Roster
+    beats: Mapping[str, bytes]
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+class RosterStore:
+    def __init__(self, cluster: Cluster, bulletin: Bulletin) -> None:
+        self.object = cluster.group_object("gateways")
+        self._bulletin = bulletin
+        self._threads = Threads("roster", 4)
+        self.latest = Roster()
+
+    async def look(self) -> Sight:
+        sight = await self._threads(self._read, self.latest)
+        self._remember(sight.roster)
+        return sight
+
+    def _read(self, roster: Roster) -> Sight:
+        while True:
+            polled = self.object.page(_POLLED)
+            if int(polled.pop(_GENERATION_KEY, b"0")) == roster.generation:
+                return Sight(roster, {key.removeprefix(beat_key("")): value for key, value in polled.items()})
+            roster = self._decode(self.object.get(_DOCUMENT_KEY).get(_DOCUMENT_KEY))
+
+    def _decode(self, document: bytes | None) -> Roster:
+        if document is None:
+            return Roster()
+        try:
+            found = msgspec.json.decode(document, type=_Header).format
+            require(
+                found == ROSTER_FORMAT, f"{self.object.name} has format {found}: upgrade this gateway", errno.EPROTO
+            )
+            return msgspec.json.decode(document, type=Roster)
+        except msgspec.DecodeError as error:
+            raise GatewayError(errno.EUCLEAN, f"{self.object.name} is corrupt: {error}") from None
+
+    async def swap(self, old: Roster, new: Roster) -> bool:
+        """Stores `new` if `old` is still the stored one, and with it revokes the leases of ended incarnations."""
+        new = msgspec.structs.replace(new, generation=old.generation + 1)
+        before, after = ({member.incarnation for member in roster.live()} for roster in (old, new))
+        put = {_DOCUMENT_KEY: msgspec.json.encode(new), _GENERATION_KEY: b"%d" % new.generation}
+        put |= {guard_key(incarnation): GUARD_VALUE.encode() for incarnation in after - before}
+        drop = [guard_key(incarnation) for incarnation in before - after]
+        drop += [beat_key(fence.incarnation) for fence in new.fences if fence.done and fence not in old.fences]
+        if not old.generation:
+            await self._threads(self.object.create)
+        expect = {_GENERATION_KEY: b"%d" % old.generation if old.generation else b""}
+        if not await self._threads(self.object.write, expect, put, drop):
+            return False
+        self._remember(new)
+        self._bulletin.post(Hint())
+        return True
+
+    def _remember(self, roster: Roster) -> None:
+        if roster.generation > self.latest.generation:
+            self.latest = roster

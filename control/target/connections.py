@@ -1,0 +1,46 @@
+"""The hosts that are connected to this gateway, and those that it dropped for a missed keep-alive."""
+
+from dataclasses import dataclass
+
+from control.target.subsystems import Workshop
+
+
+@dataclass(frozen=True)
+class Connection:
+    host_nqn: str
+    controller_id: int
+    io_queues: int
+    address: str
+    port: int
+
+
+class Connections:
+    def __init__(self, shop: Workshop) -> None:
+        self._shop = shop
+        self._next_notification = 0
+        # By subsystem.
+        self._timed_out: dict[str, set[str]] = {}
+
+    async def of(self, nqn: str) -> list[Connection]:
+        if not self._shop.usable(nqn):
+            return []
+        queues = self._shop.rpc.call("nvmf_subsystem_get_qpairs", nqn=nqn)
+        controllers = await self._shop.rpc.call("nvmf_subsystem_get_controllers", nqn=nqn)
+        listeners = {queue["cntlid"]: queue["listen_address"] for queue in await queues if queue["state"] == "enabled"}
+        return [
+            Connection(each["hostnqn"], each["cntlid"], each["num_io_qpairs"], at["traddr"], int(at["trsvcid"]))
+            for each in controllers
+            if (at := listeners.get(each["cntlid"]))
+        ]
+
+    async def collect_timeouts(self) -> None:
+        for event in await self._shop.rpc.call("notify_get_notifications", id=self._next_notification):
+            self._next_notification = max(self._next_notification, event["id"] + 1)
+            if event["type"] == "host_keepalive_timeout":
+                host_nqn, nqn, _ = event["ctx"].rsplit("_", 2)
+                self._timed_out.setdefault(nqn, set()).add(host_nqn)
+        for nqn in self._timed_out.keys() - self._shop.subsystems.keys():
+            del self._timed_out[nqn]
+
+    def timed_out(self, nqn: str, clear: bool = False) -> set[str]:
+        return self._timed_out.pop(nqn, set()) if clear else set(self._timed_out.get(nqn, ()))

@@ -1,0 +1,164 @@
+"""This gateway's listeners in the target, and the discovery service that tells hosts of the whole group's."""
+
+import errno
+import os
+from collections.abc import Callable, Mapping
+from socket import AF_INET, AF_INET6, create_server
+from typing import Any
+
+from control.model import names
+from control.model.errors import GatewayError, require
+from control.model.records import Listener
+from control.model.roster import Path
+from control.model.rules.listeners import automatic
+from control.target import network
+from control.target.jobs import Job
+from control.target.rpc import TargetError
+from control.target.subsystems import Workshop
+
+Socket = tuple[str, int]
+
+
+def _listen_address(address: str, port: int) -> dict[str, str]:
+    return {"trtype": "TCP", "adrfam": "IPv6" if ":" in address else "IPv4", "traddr": address, "trsvcid": str(port)}
+
+
+class Listeners:
+    def __init__(self, shop: Workshop, host_name: str, on_change: Callable[[str], list[Job]]) -> None:
+        self._shop = shop
+        self._host_name = host_name
+        self._on_change = on_change
+        # What network masks are matched against. Like upstream's, it changes only when asked to.
+        self.addresses = tuple(sorted(network.scan()))
+        # By subsystem, the sockets that it listens on, and whether with TLS.
+        self.active: dict[str, dict[Socket, bool]] = {}
+        # For each socket, whether it has TLS, and how many subsystems use it.
+        self._security: dict[Socket, tuple[bool, int]] = {}
+
+    def job(self, nqn: str, socket: Socket) -> Job:
+        return Job(self.apply, (nqn, socket))
+
+    def wanted(self, nqn: str) -> dict[Socket, bool]:
+        scope, live = self._shop.store.state.scope(nqn), self._shop.usable(nqn)
+        if not (scope.exists and live and live.listening):
+            return {}
+        stored = [listener for listener in scope.all(Listener) if listener.host_name == self._host_name]
+        return {each.socket: each.secure for each in stored + automatic(scope, self._host_name, self.addresses)}
+
+    def jobs(self, nqn: str) -> list[Job]:
+        sockets = self.wanted(nqn).keys() | self.active.get(nqn, {}).keys()
+        return [self.job(nqn, socket) for socket in sockets]
+
+    def start_all(self, nqn: str) -> list[Job]:
+        return [self._shop.jobs.start(job) for job in self.jobs(nqn)]
+
+    def rescan(self) -> list[Job]:
+        self.addresses = tuple(sorted(network.scan()))
+        return [job for nqn in self._shop.subsystems for job in self.start_all(nqn)]
+
+    async def apply(self, nqn: str, socket: Socket) -> None:
+        # Looping, because `jobs` cannot see a listener that is still being added.
+        while (secure := self.wanted(nqn).get(socket)) != self.active.get(nqn, {}).get(socket):
+            if socket in self.active.get(nqn, {}):
+                await self._remove(nqn, socket)
+            elif secure is not None:
+                await self._add(nqn, socket, secure)
+            await self._shop.jobs.wait(self._on_change(nqn))
+
+    async def _add(self, nqn: str, socket: Socket, secure: bool) -> None:
+        # Subsystems share the socket, so the second would silently get the first one's security.
+        require(
+            self._security.get(socket, (secure, 0))[0] == secure,
+            f"{names.endpoint(*socket)} is in use {'without' if secure else 'with'} TLS: choose another port",
+            errno.EADDRINUSE,
+        )
+        members = self._shop.subsystems[nqn].members
+        members.add(self.job(nqn, socket))
+        self._count_user(socket, secure, 1)
+        try:
+            await self._shop.rpc.call(
+                "nvmf_subsystem_add_listener",
+                nqn=nqn,
+                listen_address=_listen_address(*socket),
+                secure_channel=secure,
+                ana_state="inaccessible",
+            )
+        except TargetError as error:
+            self._count_user(socket, secure, -1)
+            members.discard(self.job(nqn, socket))
+            raise _explain(socket, error) from error
+        self.active.setdefault(nqn, {})[socket] = secure
+
+    async def _remove(self, nqn: str, socket: Socket) -> None:
+        await self._shop.rpc.call("nvmf_subsystem_remove_listener", nqn=nqn, listen_address=_listen_address(*socket))
+        self._count_user(socket, self.active[nqn].pop(socket), -1)
+        if not self.active[nqn]:
+            del self.active[nqn]
+        self._shop.subsystems[nqn].members.discard(self.job(nqn, socket))
+
+    def _count_user(self, socket: Socket, secure: bool, step: int) -> None:
+        users = self._security.pop(socket, (secure, 0))[1] + step
+        if users:
+            self._security[socket] = secure, users
+
+    def paths(self, interfaces: dict[str, network.Interface]) -> dict[str, tuple[Path, ...]]:
+        """The listeners that hosts can reach now."""
+        config = self._shop.config
+        preferred = (
+            config.gateway.addr if names.parse_address(config.discovery.addr).is_unspecified else config.discovery.addr
+        )
+        reachable = {
+            socket[0]: network.reachable_through(socket[0], interfaces, preferred) for socket in self._security
+        }
+        found = {
+            nqn: tuple(
+                sorted({Path(a, port, secure) for (bound, port), secure in sockets.items() for a in reachable[bound]})
+            )
+            for nqn, sockets in self.active.items()
+        }
+        return {nqn: paths for nqn, paths in found.items() if paths}
+
+
+def _explain(socket: Socket, error: TargetError) -> GatewayError:
+    """The target says only that its parameters are invalid, so the kernel is asked why."""
+    try:
+        create_server(socket, family=AF_INET6 if ":" in socket[0] else AF_INET).close()
+    except OSError as cause:
+        code = cause.errno or errno.EIO
+        return GatewayError(code, f"Cannot listen on {names.endpoint(*socket)}: {os.strerror(code)}")
+    return error
+
+
+class Discovery:
+    def __init__(self, shop: Workshop) -> None:
+        self._shop = shop
+        # By subsystem, the group's working listeners, each with a port ID that is unique in the subsystem.
+        self._paths: Mapping[str, Mapping[int, Path]] = {}
+
+    def listen_job(self) -> Job:
+        return Job(self.listen, ((self._shop.config.discovery.addr, self._shop.config.discovery.port),))
+
+    def job(self, nqn: str) -> Job:
+        return Job(self.apply, (nqn,))
+
+    def advertise(self, paths: Mapping[str, Mapping[int, Path]]) -> None:
+        changed = [nqn for nqn in paths.keys() | self._paths.keys() if paths.get(nqn) != self._paths.get(nqn)]
+        self._paths = paths
+        for nqn in changed:
+            self._shop.jobs.start(self.job(nqn))
+
+    async def listen(self, socket: Socket) -> None:
+        try:
+            await self._shop.rpc.call(
+                "nvmf_subsystem_add_listener", nqn=names.DISCOVERY_NQN, listen_address=_listen_address(*socket)
+            )
+        except TargetError as error:
+            raise _explain(socket, error) from error
+
+    async def apply(self, nqn: str) -> None:
+        if self._shop.usable(nqn):
+            entries: list[dict[str, Any]] = [
+                {**_listen_address(path.address, path.port), "secure": path.secure, "portid": port_id}
+                for port_id, path in self._paths.get(nqn, {}).items()
+            ]
+            await self._shop.rpc.call("gateway_set_discovery", nqn=nqn, entries=entries)

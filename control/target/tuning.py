@@ -1,0 +1,99 @@
+"""The target's settings, derived from the cores and memory at hand. Whatever the configuration sets wins."""
+
+import contextlib
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from control.model.config import SpdkSection
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+_MAX_REACTORS = 16
+_REACTORS_PER_CLIENT = 2
+# What cephadm renders when the operator chose nothing.
+_CEPHADM_TCP_OPTIONS = {"max_io_qpairs_per_ctrlr": 7}
+_CORE_FLAGS = ("-m", "--cpumask", "--lcores")
+_MEMORY_FLAGS = ("-s", "--mem-size")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    arguments: list[str]
+    # Calls to make before the framework starts, in order.
+    early_calls: list[tuple[str, dict[str, Any]]]
+    transport: dict[str, Any]
+    shared_clients: int
+    client_cpus: list[int]
+    client_options: dict[str, str]
+
+
+def tune(config: SpdkSection) -> Tuning:
+    cpus = _usable_cpus()
+    reactors = [cpu for cpu in cpus if cpu not in config.librbd_cpus()][:_MAX_REACTORS] or cpus[:1]
+    extra = config.extra_args()
+    iobuf = {
+        "small_pool_count": 4096 + 2048 * len(reactors),
+        "large_pool_count": 1024 + 512 * len(reactors),
+        "small_bufsize": 16 * KIB,
+        "large_bufsize": 132 * KIB,
+    } | config.iobuf_options
+    arguments = ["--interrupt-mode", "--disable-cpumask-locks", "--no-pci"]
+    if not _has_flag(extra, _CORE_FLAGS):
+        arguments += ["-m", f"[{','.join(map(str, reactors))}]"]
+    if not _has_flag(extra, _MEMORY_FLAGS):
+        arguments += _memory_arguments(config, iobuf)
+    transport = {"trtype": "TCP", "max_io_size": MIB, "io_unit_size": 128 * KIB, "in_capsule_data_size": 16 * KIB}
+    chosen = {
+        key: value for key, value in config.transport_tcp_options.items() if _CEPHADM_TCP_OPTIONS.get(key) != value
+    }
+    clients = math.ceil(len(reactors) / _REACTORS_PER_CLIENT)
+    return Tuning(
+        arguments=arguments + extra,
+        early_calls=[
+            ("iobuf_set_options", iobuf),
+            ("sock_impl_set_options", {"impl_name": "posix", "enable_zerocopy_send_server": False}),
+            ("sock_impl_set_options", {"impl_name": "ssl", "num_ssl_tickets": 0}),
+        ],
+        transport=transport | chosen,
+        shared_clients=min(clients, config.cluster_connections or clients),
+        client_cpus=config.librbd_cpus(),
+        client_options={"ms_async_op_threads": "1", "librados_thread_count": "1"},
+    )
+
+
+def _has_flag(arguments: list[str], flags: tuple[str, ...]) -> bool:
+    return any(argument.startswith(flags) for argument in arguments)
+
+
+def _usable_cpus() -> list[int]:
+    """The CPUs that we may run on, cut to the cgroup's quota and to the NUMA node that has most of them."""
+    cpus = os.sched_getaffinity(0)
+    nodes = [
+        {int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} & cpus
+        for node in sorted(Path("/sys/devices/system/node").glob("node[0-9]*"))
+    ]
+    usable = sorted(max(nodes, key=len, default=None) or cpus)
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return usable[: math.ceil(quota / period)]
+    return usable
+
+
+def _memory_arguments(config: SpdkSection, iobuf: dict[str, Any]) -> list[str]:
+    if config.mem_size:
+        return ["--no-huge", "-s", str(config.mem_size)]
+    buffers = sum(iobuf[f"{size}_pool_count"] * iobuf[f"{size}_bufsize"] for size in ("small", "large"))
+    # The rest is for request pools and each queue's in-capsule buffers; without huge pages it is paged in on use.
+    needed = buffers // MIB + 1024
+    return [] if _free_huge_mib() >= 2 * needed else ["--no-huge", "-s", str(4 * needed)]
+
+
+def _free_huge_mib() -> int:
+    if " hugetlbfs " not in Path("/proc/mounts").read_text():
+        return 0
+    pools = Path("/sys/kernel/mm/hugepages").glob("hugepages-*kB")
+    return sum(int(pool.name[10:-2]) * int((pool / "free_hugepages").read_text()) for pool in pools) // KIB
