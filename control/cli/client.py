@@ -51,7 +51,8 @@ class Client:
         except grpc.RpcError as error:
             if "status" not in method.output_type.fields_by_name:
                 raise Refused(2, self._explain(error)) from None
-            return reply_type(status=errno.EINVAL, error_message=self._explain(error))
+            failure: dict[str, Any] = {"status": errno.EINVAL, "error_message": self._explain(error)}
+            return reply_type(**failure)
 
     def require(self, rpc: str, timeout: float | None = None, /, **fields: Any) -> Any:
         reply = self.call(rpc, timeout, **fields)

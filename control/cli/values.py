@@ -36,7 +36,7 @@ def boolean(text: str) -> bool:
     return BOOLEANS[text.lower()]
 
 
-def any_size(text: str) -> int:
+def size(text: str) -> int:
     """Returns bytes. A bare number counts MiB, and every unit is a power of 1024."""
     match = re.fullmatch(rf"([0-9]{{1,20}})\s*(?:([{UNITS}])(?:I?B)?|(B))?", text.strip().upper())
     if not match:
@@ -44,18 +44,13 @@ def any_size(text: str) -> int:
     count = int(match[1]) << (0 if match[3] else 10 * (UNITS.index(match[2] or "M") + 1))
     if not 0 < count < 2**64:
         raise ArgumentTypeError(f"size {text} must be above 0 and below 16384P")
-    return count
-
-
-def size(text: str) -> int:
-    count = any_size(text)
     if count % MIB:
         raise ArgumentTypeError(f"size {text} must be a whole number of MiB")
     return count
 
 
 def exact_size(count: int) -> str:
-    """The inverse of `any_size`."""
+    """The inverse of `size`."""
     power = max(power for power in range(len(UNITS) + 1) if count % 1024**power == 0)
     return f"{count >> 10 * power}{('B' + UNITS)[power]}"
 

@@ -1,0 +1,88 @@
+"""`apply`: shows what a YAML file would change, and changes it."""
+
+import errno
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from control.cli import document, schema
+from control.cli.client import Client, Refused
+from control.cli.output import Output
+from control.cli.plan import Plan, Step
+
+BAR_WIDTH = 30
+ONLY_FOR_NEW_IMAGES = dict.fromkeys(("create_image", "size", "trash_image", "encryption_algorithm"))
+
+
+def _with_progress(steps: list[Step]) -> Iterator[Step]:
+    if not sys.stderr.isatty():
+        yield from steps
+        return
+    try:
+        for done, step in enumerate(steps):
+            bar = "#" * (BAR_WIDTH * done // len(steps))
+            print(f"\r[{bar:.<{BAR_WIDTH}}] {done}/{len(steps)}", end="", file=sys.stderr, flush=True)
+            yield step
+    finally:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _send(client: Client, step: Step, last_nsid: int) -> Any:
+    if step.rpc != "namespace_add":
+        return client.call(
+            step.rpc, **step.fields | ({"nsid": last_nsid} if step.fields.get("nsid", 0) is None else {})
+        )
+    # An image that exists is exported as it is, whatever its size; only a missing one is created.
+    reply = client.call(step.rpc, **step.fields | ONLY_FOR_NEW_IMAGES)
+    missing = reply.status in (errno.ENOENT, errno.ENODEV)
+    return client.call(step.rpc, **step.fields) if missing and step.fields["create_image"] else reply
+
+
+def _execute(client: Client, out: Output, steps: list[Step]) -> None:
+    warnings, last_nsid = [], 0
+    for done, step in enumerate(_with_progress(steps)):
+        reply = _send(client, step, last_nsid)
+        if reply.status:
+            advice = f"Stopped after {done} of {len(steps)} changes. Once that is put right, apply again for the rest."
+            raise Refused(reply.status, f"Failed: {step}\n{reply.error_message}\n{advice}")
+        last_nsid = getattr(reply, "nsid", last_nsid)
+        warnings += [reply.error_message] if reply.error_message else []
+    for warning in warnings:
+        out.warning(warning)
+
+
+def _report(out: Output, plan: Plan, dry_run: bool) -> None:
+    notes = list(plan.notes)
+    if plan.unnamed:
+        notes.append(f"Objects that the file does not name: {plan.unnamed}. They stay; --prune deletes them.")
+    if plan.uncompared_keys:
+        notes.append(f"Keys that are set already and cannot be compared: {plan.uncompared_keys}. See --rekey.")
+    if out.is_text:
+        out.line("\n".join(map(str, plan.steps)) or "Nothing to change")
+        for note in notes:
+            out.warning(note)
+    else:
+        changes = [{"sign": step.sign, "subsystem": step.subsystem, "change": step.text} for step in plan.steps]
+        out.data({"dry_run": dry_run, "changes": changes, "notes": notes})
+
+
+def run(client: Client, out: Output, args: Namespace) -> int:
+    wanted = schema.load(args.file)
+    plan = Plan(args.prune, args.rekey, args.i_am_sure).compare(wanted, document.fetch(client))
+    if plan.conflicts:
+        raise Refused(errno.EINVAL, "\n".join([*plan.conflicts, "Nothing was changed."]))
+    _report(out, plan, args.dry_run)
+    if not plan.steps:
+        return 0
+    if not args.dry_run:
+        _execute(client, out, plan.steps)
+        if any(step.rpc == "namespace_add" for step in plan.steps):
+            # Only now is it known which images existed, and so lack the size or the flag that a new one gets.
+            rest = Plan().compare(wanted, document.fetch(client)).steps
+            if rest and out.is_text:
+                out.line("\n".join(map(str, rest)))
+            _execute(client, out, rest)
+    if out.is_text:
+        out.line(f"Changes {'to make' if args.dry_run else 'made'}: {len(plan.steps)}")
+    return 0

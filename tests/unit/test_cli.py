@@ -1,0 +1,180 @@
+"""The parts of the command line that need no gateway."""
+
+import errno
+import random
+import socket
+import subprocess
+import sys
+from argparse import ArgumentTypeError
+from operator import itemgetter
+
+import pytest
+
+from control.api.proto import gateway_pb2 as pb
+from control.cli import schema, values
+from control.cli.client import Refused
+from control.cli.plan import Plan
+from control.cli.table import Column, render, text_width
+from control.cli.top import summed_rates
+
+NQN = "nqn.2016-06.io.spdk:a"
+HOST = "nqn.2016-06.io.spdk:host"
+KEY = "DHHC-1:00:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAACtVQoZ:"
+
+
+@pytest.fixture
+def cli():
+    """Runs against a port of ours where nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        server = ["--server-address=127.0.0.1", f"--server-port={reserved.getsockname()[1]}"]
+        command = [sys.executable, "-m", "control.cli", *server]
+        yield lambda line: subprocess.run(command + line.split(), capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "text"),
+    [
+        ("", 255, "commands:"),
+        ("namespace", 2, "list_hosts"),
+        ("gw info", errno.EINVAL, "--server-address"),
+        ("--format json ns list", errno.EINVAL, '"status": 22'),
+        ("get_subsystems", 2, "No answer"),
+        ("--server-cert /dev/null gw info", 2, "--client-key"),
+        ("ns add -n x -p p -i i --size 1G", 2, "--rbd-create-image"),
+        ("ns add -n x -p p -i i -c --size 1.5G", 2, "whole number"),
+        ("ns del -n x --nsid 4294967296", 2, "4294967295"),
+        ("listener add -n x -t gw -a ::1 -f ipv4", 2, "not an ipv4"),
+        ("host add -n x -t a -k @/absent", 2, "cannot read /absent"),
+        (f"host add -n x -t a b -k {KEY}", 2, "one host"),
+        (f"host list -n x {KEY}", 2, "<key>"),
+        ("completion", 0, "change_load_balancing_group"),
+    ],
+)
+def test_exit_codes_and_messages(cli, line, status, text):
+    result = cli(line)
+    assert result.returncode == status
+    assert text in result.stdout + result.stderr
+    assert KEY not in result.stdout + result.stderr
+
+
+def test_results_go_to_standard_output_unless_log_is_asked_for(cli):
+    assert cli("version").stdout == cli("--output log version").stderr == "CLI version: 1.8.2\n"
+
+
+def test_sizes():
+    sizes = {"20": 20 << 20, "20G": 20 << 30, " 2 gib ": 2 << 30, "2048KB": 2 << 20, "1048576B": 1 << 20, "1P": 1 << 50}
+    assert {text: values.size(text) for text in sizes} == sizes
+    assert all(values.size(values.exact_size(size)) == size for size in sizes.values())
+    for text in ("", "0", "-1", "1.5G", "1K", "G", "16384P", "1E", "1_0"):
+        with pytest.raises(ArgumentTypeError):
+            values.size(text)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_table_fits_and_loses_no_text_of_a_column_that_must_stay(seed):
+    rng = random.Random(seed)
+    rows = [["x" * rng.randrange(70), *("".join(rng.choices("ab 名\x1b", k=30)) for _ in range(5))] for _ in range(4)]
+    columns = [Column("h", itemgetter(i), rng.randrange(3) if i in (1, 2, 3) else i // 5) for i in range(6)]
+    room = rng.randrange(60, 200)
+    text = render(columns, rows, seed % 2 == 0, room)
+    assert max(map(text_width, text.splitlines())) <= room
+    assert text.count("x") - text.count("\\x1b") >= sum(len(row[0]) for row in rows)
+    assert "\x1b" not in text
+
+
+def test_top_sums_gateways_and_ignores_one_that_restarted():
+    def counters(seconds, reads, latency_ms):
+        bdev = {"bdev_name": "b", "num_read_ops": reads, "bytes_read": reads * 10, "read_latency_ticks": latency_ms}
+        return pb.list_namespaces_io_stats_info(tick_rate=1000, ticks=seconds * 1000, namespaces=[bdev])
+
+    samples = [
+        (counters(10, 100, 100), counters(12, 700, 700)),
+        (counters(50, 0, 0), counters(52, 200, 1000)),
+        (counters(90, 5000, 5000), counters(92, 3, 3)),
+    ]
+    (row,) = summed_rates([pb.namespace_cli(bdev_name="b")], samples)
+    assert (row.read_iops, row.read_bytes_per_second, row.read_latency_ms, row.write_iops) == (400, 4000, 2, 0)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "group.yaml").write_bytes(text.encode(encoding))
+        return schema.load(str(tmp_path / "group.yaml"))
+
+    return load
+
+
+def subsystem(body):
+    return f"subsystems:\n- nqn: {NQN}\n  {body}\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_values_stay_as_written(load, tmp_path, encoding):
+    (tmp_path / "host.key").write_text(KEY + "\n")
+    text = subsystem(f"""Hosts: [{{nqn: "{HOST}", dhchap-key: "@host.key"}}]
+
+  namespaces:
+  - &usual {{pool: rbd, image: 007, location: no, size: 2 GiB, read_only: YES}}
+  - {{<<: *usual, image: 1e3, nsid: 010}}""")
+    (loaded,) = load(text.replace("\n", "\r\n"), encoding)
+    usual = {"pool": "rbd", "image": "007", "location": "no", "size": 2 << 30, "read_only": True}
+    assert loaded["namespaces"] == [usual, usual | {"image": "1e3", "nsid": 10}]
+    assert loaded["hosts"] == [{"nqn": HOST, "dhchap_key": KEY}]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty"),
+        ("subsystems:\n", "lacks `subsystems`"),
+        ("subsystems: []\n---\nsubsystems: []\n", "line 2"),
+        ("subsystems: [{nqn: disk1}]", "line 1: nqn"),
+        (subsystem("hosts: [*]"), "quotes"),
+        (subsystem("namespace: []"), "line 3: an entry of subsystems has no key `namespace`; try namespaces"),
+        (subsystem(f"nqn: {NQN}"), "twice"),
+        (subsystem("namespaces: [{pool: a, image: b}, {pool: a, image: b}]"), "image a/b twice"),
+        (subsystem("namespaces: [{pool: a, image: b, size: 1.5G}]"), "not a size"),
+        (subsystem("namespaces: [&a {<<: *a}]"), "nested"),
+        (subsystem("listeners: [{host_name: a, address: 1.2.3}]"), "not an IP address"),
+        (subsystem(f'dhchap_key: "{KEY.replace("AAAC", "AABC")}"'), "checksum"),
+    ],
+)
+def test_bad_yaml_is_refused_with_its_cause(load, text, cause):
+    with pytest.raises(Refused) as refusal:
+        load(text)
+    assert cause in str(refusal.value)
+    assert "AAAAAAAA" not in str(refusal.value)
+
+
+def present(**settings):
+    namespace = {"nsid": 1, "pool": "rbd", "image": "a", "size": 2 << 20, "auto_visible": False, "hosts": [HOST]}
+    namespace |= {"auto_resize": True, "trash_image": False, "location": "", "qos": {"rw_ios_per_second": 1000}}
+    return [{"nqn": NQN, "hosts": [{"nqn": HOST, "dhchap_key": "-"}], "namespaces": [namespace | settings]}]
+
+
+def test_what_a_file_omits_is_left_alone(load):
+    plan = Plan().compare(load(subsystem("namespaces: [{pool: rbd, image: a, size: 1M}]")), present())
+    assert (plan.steps, plan.conflicts, plan.unnamed) == ([], [], 2)
+    assert "never shrinks" in plan.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("namespaces: [{nsid: 1, pool: rbd, image: b}]", "image cannot change"),
+        ("namespaces: [{nsid: 2, pool: rbd, image: a}]", "nsid cannot change"),
+        ("namespaces: [{pool: rbd, image: a, read_only: yes}]", "read_only cannot change"),
+        (f"namespaces: [{{pool: rbd, image: new, hosts: ['{HOST}']}}]", "auto_visible"),
+        (f"hosts: [{{nqn: '{HOST}2', dhchap_key: '-'}}]", "none is stored"),
+        ("hosts: [laptop]", "not of the form"),
+    ],
+)
+def test_what_cannot_be_done_is_found_before_anything_is(load, body, cause):
+    assert cause in Plan().compare(load(subsystem(body)), present()).conflicts[0]
+
+
+def test_pruning_an_image_needs_confirmation():
+    assert Plan().compare([], present(trash_image=True)).steps == []
+    assert "--i-am-sure" in Plan(prune=True).compare([], present(trash_image=True)).conflicts[0]
