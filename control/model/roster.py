@@ -31,6 +31,9 @@ class Report(Struct, frozen=True):
     paths: dict[str, tuple[Path, ...]] = field(default_factory=dict)
     # By subsystem, the ANA groups that hold a namespace that this gateway cannot open.
     unable: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # Subsystems whose hosts may not have found it yet, and for anybody's such subsystem, how many have.
+    awaited: tuple[str, ...] = ()
+    host_counts: dict[str, int] = field(default_factory=dict)
     addresses: tuple[str, ...] = ()
     problems: tuple[Problem, ...] = ()
     location: str = ""
@@ -48,6 +51,8 @@ class Member(Struct, frozen=True):
     port: int
     # Equal only for gateways that cannot both be running.
     seat: str
+    # Its control plane's Ceph client, which writes no image data and is never fenced.
+    manager: str = ""
     incarnation: str = ""
     clients: tuple[str, ...] = ()
     drained: bool = False
@@ -56,6 +61,10 @@ class Member(Struct, frozen=True):
     settled: int = 0
     # It waits for every peer to be settled at this version.
     needs: int = 0
+
+    @property
+    def willing(self) -> bool:
+        return not (self.drained or self.report.retiring)
 
 
 class Fence(Struct, frozen=True):
@@ -75,6 +84,7 @@ class Roster(Struct, frozen=True):
     # Subsystem, then ANA group, to a member's name.
     owners: dict[str, dict[int, str]] = field(default_factory=dict)
     fences: tuple[Fence, ...] = ()
+    fences_done: int = 0
     # While upstream gateways run in the group: the Ceph clients that were seen to have its images open.
     upstream: tuple[str, ...] | None = None
 
@@ -83,3 +93,10 @@ class Roster(Struct, frozen=True):
 
     def fencing(self) -> bool:
         return any(not fence.done for fence in self.fences)
+
+
+class Sight(Struct, frozen=True):
+    """The roster and the heartbeats, by incarnation, at one instant."""
+
+    roster: Roster
+    beats: dict[str, bytes]

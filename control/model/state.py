@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 
 from control.model.errors import GatewayError
 from control.model.names import ANY
-from control.model.records import Host, ImageSpec, Namespace, NamespaceHost, NamespacePart, Record, Subsystem
+from control.model.records import Host, ImageSpec, Namespace, NamespaceHost, Qos, Record, SizeRefresh, Subsystem
 
 R = TypeVar("R", bound=Record)
 Table = dict[tuple[object, ...], Record]
@@ -71,7 +71,9 @@ class Scope:
         return record
 
     def namespace_records(self, nsid: int) -> tuple[Record, ...]:
-        return tuple(r for r in self.records() if isinstance(r, NamespacePart) and r.nsid == nsid)
+        found: list[Record | None] = [self.get(Namespace, nsid), self.get(Qos, nsid), self.get(SizeRefresh, nsid)]
+        found += [self.get(NamespaceHost, nsid, host_nqn) for host_nqn in self.namespace_hosts.get(nsid, ())]
+        return tuple(record for record in found if record is not None)
 
     @cached_property
     def namespace_hosts(self) -> Mapping[int, list[str]]:

@@ -136,7 +136,7 @@ class OmapObject:
                 raise
         return True
 
-    def notify(self, message: str = "", done: Callable[[int | None], None] = lambda _: None) -> None:
+    def notify(self, message: str = "", done: Callable[[int | None], object] = lambda _: None) -> None:
         """Does not wait. `done` gets, on Ceph's thread, how many watchers answered, or None if one stayed silent."""
 
         def completed(_completion: Any, _status: int, answers: list[Any] | None, _silent: Any) -> None:

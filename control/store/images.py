@@ -194,14 +194,14 @@ class Images:
             return earlier
 
     def release(self, image: ImageSpec, uuids: list[str]) -> bool:
-        """Removes this group's marks for those namespaces. True if no other group has one."""
+        """Removes this group's marks for those namespaces. True if no mark is left."""
         with self._header(image, "release") as header:
             left = _rewrite_exports(
                 header, lambda all_: [e for e in all_ if e.group != self._group or e.uuid not in uuids]
             )
             if not left:
                 header.write({_EXPORTS_KEY: b""}, {}, [_RESERVATION_KEY])
-        return all(other.group == self._group for other in left)
+        return not left
 
 
 def _rewrite_exports(header: OmapObject, rewrite: Callable[[list[_Export]], list[_Export]]) -> list[_Export]:

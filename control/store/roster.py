@@ -1,13 +1,12 @@
 """The roster object: one document, changed by compare-and-write, beside the counters that targets beat."""
 
 import errno
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import msgspec
 
 from control.model.errors import GatewayError, require
-from control.model.roster import ROSTER_FORMAT, Roster
+from control.model.roster import ROSTER_FORMAT, Roster, Sight
 from control.store.bulletin import Bulletin, Hint
 from control.store.ceph import Cluster, Threads
 
@@ -26,14 +25,6 @@ def beat_key(incarnation: str) -> str:
 def guard_key(incarnation: str) -> str:
     """A target renews its lease only while this key exists."""
     return f"guard.{incarnation}"
-
-
-@dataclass(frozen=True)
-class Sight:
-    """The roster and the heartbeats, by incarnation, at one instant."""
-
-    roster: Roster
-    beats: Mapping[str, bytes]
 
 
 class _Header(msgspec.Struct):
@@ -87,6 +78,12 @@ class RosterStore:
         self._remember(new)
         self._bulletin.post(Hint())
         return True
+
+    async def amend(self, change: Callable[[Roster], Roster]) -> Roster:
+        while True:
+            old = (await self.look()).roster
+            if (new := change(old)) == old or await self.swap(old, new):
+                return new
 
     def _remember(self, roster: Roster) -> None:
         if roster.generation > self.latest.generation:

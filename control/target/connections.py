@@ -20,6 +20,8 @@ class Connections:
         self._next_notification = 0
         # By subsystem.
         self._timed_out: dict[str, set[str]] = {}
+        # Subsystems that have lost a host since somebody last emptied this set.
+        self.recently_lost: set[str] = set()
 
     async def of(self, nqn: str) -> list[Connection]:
         if not self._shop.usable(nqn):
@@ -33,12 +35,16 @@ class Connections:
             if (at := listeners.get(each["cntlid"]))
         ]
 
+    async def count_hosts(self, nqn: str) -> int:
+        return len({connection.host_nqn for connection in await self.of(nqn)})
+
     async def collect_timeouts(self) -> None:
         for event in await self._shop.rpc.call("notify_get_notifications", id=self._next_notification):
             self._next_notification = max(self._next_notification, event["id"] + 1)
             if event["type"] == "host_keepalive_timeout":
                 host_nqn, nqn, _ = event["ctx"].rsplit("_", 2)
                 self._timed_out.setdefault(nqn, set()).add(host_nqn)
+                self.recently_lost.add(nqn)
         for nqn in self._timed_out.keys() - self._shop.subsystems.keys():
             del self._timed_out[nqn]
 

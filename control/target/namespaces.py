@@ -105,8 +105,8 @@ class Namespaces:
 
     async def _open(self, uuid: str, namespace: Namespace) -> None:
         scope = self._shop.store.state.scope(namespace.subsystem_nqn)
-        passphrases = await self._key_servers.passphrases(scope, namespace)
         async with self._open_slot(uuid):
+            passphrases = await self._key_servers.passphrases(scope, namespace)
             client = await self._clients.acquire(namespace.anagrpid)
             try:
                 await self._shop.rpc.call(

@@ -7,6 +7,8 @@ import psutil
 
 from control.model.names import parse_address
 
+_DUPLEX: dict[int, str] = {psutil.NIC_DUPLEX_FULL: "full", psutil.NIC_DUPLEX_HALF: "half"}
+
 
 @dataclass(frozen=True)
 class Interface:
@@ -25,7 +27,7 @@ def scan() -> dict[str, Interface]:
         if (link := links.get(name := label.partition(":")[0])) is None:
             continue
         mac = next((entry.address for entry in entries if entry.family == psutil.AF_LINK), "")
-        duplex = {psutil.NIC_DUPLEX_FULL: "full", psutil.NIC_DUPLEX_HALF: "half"}.get(link.duplex, "")
+        duplex = _DUPLEX.get(link.duplex, "")
         for entry in entries:
             # A link-local IPv6 address needs a scope, which NVMe addresses cannot carry.
             if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address:

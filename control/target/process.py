@@ -22,7 +22,7 @@ class Target:
 
 
 @contextlib.asynccontextmanager
-async def run_target(config: Config) -> AsyncIterator[Target]:
+async def run_target(config: Config, io_stats: bool) -> AsyncIterator[Target]:
     """The process has ended by the time that the block is left. It keeps no state, so it is simply killed."""
     tuning = tune(config.spdk)
     socket = Path(config.spdk.rpc_socket_dir, config.spdk.rpc_socket_name)
@@ -37,7 +37,7 @@ async def run_target(config: Config) -> AsyncIterator[Target]:
         raise GatewayError(errno.EIO, f"Cannot start the target: {error}") from error
     try:
         rpc = await _connect(process, socket, config.spdk.timeout)
-        await _initialize(rpc, config, tuning)
+        await _initialize(rpc, config, tuning, io_stats)
         yield Target(process, rpc, tuning, (await rpc.call("spdk_get_version"))["version"])
     finally:
         with contextlib.suppress(ProcessLookupError):
@@ -55,14 +55,14 @@ async def _connect(process: asyncio.subprocess.Process, socket: Path, timeout_se
             return await Rpc.connect(socket)
 
 
-async def _initialize(rpc: Rpc, config: Config, tuning: Tuning) -> None:
+async def _initialize(rpc: Rpc, config: Config, tuning: Tuning, io_stats: bool) -> None:
     # Room for discovery, and for subsystems that are still being removed or that a peer's higher limit let in.
     await rpc.call("nvmf_set_max_subsystems", max_subsystems=max(1024, 2 * config.gateway.max_subsystems))
     for method, params in tuning.early_calls:
         await rpc.call(method, **params)
     await rpc.call("framework_start_init")
     await rpc.call("nvmf_create_transport", **tuning.transport)
-    await rpc.call("nvmf_enable_ctrl_io_stats", trtype="TCP", enable=config.gateway.io_stats_enabled)
+    await rpc.call("nvmf_enable_ctrl_io_stats", trtype="TCP", enable=io_stats)
     if config.spdk.log_level:
         await rpc.call("log_set_level", level=config.spdk.log_level)
         await rpc.call("log_set_print_level", level=config.spdk.log_level)

@@ -17,9 +17,10 @@ from control.target.hosts import Hosts
 from control.target.jobs import Job
 from control.target.listeners import Discovery, Listeners
 from control.target.namespaces import Namespaces
+from control.target.rpc import TargetGone
 from control.target.subsystems import Subsystems, Workshop
 
-_HUNG_OPEN_SEC = 5
+_HUNG_OPEN_SEC = 2
 
 
 class Reconciler:
@@ -60,7 +61,9 @@ class Reconciler:
         jobs = list(self._jobs_for(change))
         async with asyncio.timeout(timeout_sec):
             await self.jobs.wait(jobs)
-        return next((self.jobs.failures[job] for job in jobs if job in self.jobs.failures), None)
+        # A new target will apply everything, so the loss of this one is no failure of the change.
+        failures = (self.jobs.failures.get(job) for job in jobs)
+        return next((failure for failure in failures if failure and not isinstance(failure, TargetGone)), None)
 
     def _observe(self, change: Change, single_commit: bool) -> None:
         self.gates.note(change, single_commit)
@@ -112,7 +115,7 @@ class Reconciler:
         hung_before = asyncio.get_running_loop().time() - _HUNG_OPEN_SEC
         for uuid, since in self.namespaces.opening.items():
             if since < hung_before and uuid in by_uuid:
-                yield by_uuid[uuid], f"Ceph does not answer the opening of image {by_uuid[uuid].image}"
+                yield by_uuid[uuid], f"Image {by_uuid[uuid].image} is taking long to open"
 
     def problems(self) -> list[Problem]:
         found = [

@@ -76,7 +76,7 @@ def _usable_cpus() -> list[int]:
         {int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} & cpus
         for node in sorted(Path("/sys/devices/system/node").glob("node[0-9]*"))
     ]
-    usable = sorted(max(nodes, key=len, default=None) or cpus)
+    usable = sorted(max([*nodes, set()], key=lambda node: len(node)) or cpus)
     with contextlib.suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return usable[: math.ceil(quota / period)]

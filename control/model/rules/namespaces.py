@@ -77,7 +77,7 @@ def check_location(location: str, known: Mapping[int, str]) -> None:
     require(not location or location in known.values(), f"No gateway is at location {location!r}", errno.ENODEV)
 
 
-def add(state: State, config: GatewaySection, namespace: Namespace) -> Change:
+def check_addition(state: State, config: GatewaySection, namespace: Namespace) -> None:
     scope = state.existing(namespace.subsystem_nqn)
     if other := state.exporter_of(namespace.image):
         require(
@@ -99,7 +99,6 @@ def add(state: State, config: GatewaySection, namespace: Namespace) -> Change:
         f"{scope.nqn} has no KMIP server to fetch the passphrase from",
         errno.ENOKEY,
     )
-    return Change(put=(namespace,), drop=scope.namespace_records(namespace.nsid))
 
 
 def _check_masked_count(state: State, config: GatewaySection) -> None:

@@ -1,0 +1,73 @@
+"""What all handlers share: their registry, and the one way to change the configuration."""
+
+import errno
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from control.api.proto import gateway_pb2 as pb
+from control.ha.node import Node
+from control.model.errors import GatewayError
+from control.model.state import Change, State
+from control.store.configuration import Plan
+
+Handler = Callable[[Node, Any], Awaitable[Any]]
+H = TypeVar("H", bound=Handler)
+
+HANDLERS: dict[str, Handler] = {}
+
+APPLY_WAIT_SEC = 10
+OWNERSHIP_WAIT_SEC = 2
+
+
+class NotApplied(GatewayError):
+    """The change is stored, but this gateway's target refused it."""
+
+    def __init__(self, cause: GatewayError) -> None:
+        super().__init__(errno.EIO, f"Stored, but not in effect on this gateway, which keeps trying: {cause}")
+        self.cause = cause
+
+
+def rpc(handler: H) -> H:
+    """Serves the gRPC method of the same name."""
+    HANDLERS[handler.__name__] = handler
+    return handler
+
+
+async def settle(node: Node, change: Change) -> str:
+    """Waits until a stored change has its effect here. Returns a warning if that takes long."""
+    if node.incarnation is None:
+        return ""
+    try:
+        if failure := await node.incarnation.reconciler.settle(change, APPLY_WAIT_SEC):
+            raise NotApplied(failure)
+    except TimeoutError:
+        return "Stored, but still being applied: see `nvmeof-cli status`"
+    return ""
+
+
+async def commit(node: Node, plan: Plan) -> pb.req_status:
+    return pb.req_status(error_message=await settle(node, await node.store.commit(plan)))
+
+
+async def commit_or_undo(node: Node, plan: Plan) -> pb.req_status:
+    """For an addition. One that the target refuses from the start was a bad request, so it is taken back."""
+    change = await node.store.commit(plan)
+    try:
+        return done(await settle(node, change))
+    except NotApplied as refusal:
+
+        def undo(state: State) -> Change:
+            return Change(drop=tuple(r for r in change.put if state.scope(r.subsystem_nqn).get(type(r), *r.parts) == r))
+
+        await commit(node, undo)
+        raise refusal.cause from None
+
+
+def done(*warnings: str) -> pb.req_status:
+    return pb.req_status(error_message="\n".join(filter(None, warnings)))
+
+
+def enum_name(enumeration: Any, number: int, what: str) -> Any:
+    if number not in enumeration.values():
+        raise GatewayError(errno.EINVAL, f"Unknown {what} {number}")
+    return enumeration.Name(number)

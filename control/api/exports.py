@@ -1,0 +1,114 @@
+"""Exporting an image and ending its export: the steps on the image that surround the commit."""
+
+import asyncio
+import contextlib
+import errno
+
+from msgspec.structs import replace
+
+from control.api.calls import OWNERSHIP_WAIT_SEC, commit_or_undo
+from control.ha import balance
+from control.ha.node import Node
+from control.model.errors import GatewayError, require
+from control.model.records import Namespace
+from control.model.rules import namespaces as rules
+from control.model.state import Change, State
+from control.target.rpc import TargetError
+
+_CLEAN_UPS_AT_ONCE = 8
+_CLEAN_UP_WAIT_SEC = 15
+
+
+async def export(node: Node, draft: Namespace) -> tuple[Namespace, str]:
+    """An NSID or group of 0 in `draft` is chosen here. Returns what was stored, and any warning."""
+    stored = draft
+
+    def plan(state: State) -> Change:
+        nonlocal stored
+        scope = state.existing(draft.subsystem_nqn)
+        if draft.anagrpid:
+            rules.check_group(scope, draft.anagrpid, node.known_groups())
+        group = draft.anagrpid or balance.choose_group(state, node.roster, scope, draft.location)
+        # The checks that give EEXIST come first: ceph-csi repeats an add, and takes that for success.
+        rules.check_addition(state, node.config.gateway, draft)
+        stored = replace(draft, nsid=rules.choose_nsid(state, scope, draft.nsid), anagrpid=group)
+        return Change(put=(stored,), drop=scope.namespace_records(stored.nsid))
+
+    rules.check_location(draft.location, node.known_groups())
+    plan(state := await node.store.fresh())
+    passphrases = await node.key_servers.passphrases(state.scope(draft.subsystem_nqn), draft)
+    images, created = node.images, False
+    try:
+        if draft.create_image:
+            created = await images.threads(images.create, draft, passphrases[0] if passphrases else None)
+        # An image that was there before is never ours to delete.
+        draft = replace(draft, trash_image=draft.trash_image and created)
+        earlier_marks = await images.threads(_prepare, node, draft, created)
+        if draft.anagrpid:
+            await node.pins.add(draft.uuid)
+        outcome = await commit_or_undo(node, plan)
+    except GatewayError as error:
+        await clean_up_after(node, [replace(draft, trash_image=created)])
+        if isinstance(error, TargetError):
+            raise GatewayError(errno.ENODEV, f"Image {draft.image} cannot be exported: {error}") from error
+        raise
+    if stale := [uuid for uuid in earlier_marks if uuid.lower() not in node.store.state.by_uuid and not draft.force]:
+        with contextlib.suppress(GatewayError):
+            await images.threads(images.release, draft.image, stale)
+    if stored.anagrpid not in node.roster.owners.get(stored.subsystem_nqn, ()):
+        await node.until_in_place(OWNERSHIP_WAIT_SEC)
+    return stored, outcome.error_message
+
+
+def _prepare(node: Node, namespace: Namespace, created: bool) -> list[str]:
+    if not created:
+        size = node.images.size(namespace.image)
+        require(
+            size and size % namespace.block_size == 0,
+            f"The size of image {namespace.image}, {size} bytes, is not a multiple of the block size",
+        )
+    earlier_marks = node.images.claim(namespace)
+    if namespace.disable_auto_resize or not created:
+        node.images.set_auto_resize(namespace.image, not namespace.disable_auto_resize)
+    return earlier_marks
+
+
+_background: set[asyncio.Task[None]] = set()
+
+
+async def clean_up_after(node: Node, removed: list[Namespace]) -> str:
+    """Frees the images of namespaces that are no longer stored, and deletes those so flagged. Returns warnings."""
+    state = await node.store.fresh()
+    pending = [namespace for namespace in removed if namespace.uuid.lower() not in state.by_uuid]
+    if not pending:
+        return ""
+    await node.pins.remove([namespace.uuid for namespace in pending])
+    warnings: list[str] = []
+    progress = asyncio.Event()
+
+    async def work() -> None:
+        while pending:
+            namespace = pending.pop()
+            try:
+                await node.images.threads(_free, node, namespace, state.exporter_of(namespace.image) is not None)
+            except GatewayError as error:
+                if error.code not in (errno.ENOENT, errno.ENODEV):
+                    warnings.append(str(error))
+            progress.set()
+
+    workers = {asyncio.create_task(work()) for _ in range(min(len(pending), _CLEAN_UPS_AT_ONCE))}
+    for worker in workers:
+        _background.add(worker)
+        worker.add_done_callback(_background.discard)
+    while (await asyncio.wait(workers, timeout=_CLEAN_UP_WAIT_SEC))[1]:
+        if not progress.is_set():
+            return "\n".join([*warnings, "Ceph does not answer: the images are still being released"])
+        progress.clear()
+    return "\n".join(warnings)
+
+
+def _free(node: Node, namespace: Namespace, exported_again: bool) -> None:
+    unmarked = node.images.release(namespace.image, [namespace.uuid])
+    if namespace.trash_image:
+        require(unmarked and not exported_again, f"Image {namespace.image} was kept: another namespace uses it")
+        node.images.remove(namespace.image)

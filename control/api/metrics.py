@@ -1,0 +1,246 @@
+"""Prometheus metrics under upstream's names, gathered at each scrape."""
+
+import asyncio
+import errno
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from prometheus_client import start_http_server
+from prometheus_client.core import CollectorRegistry, Metric
+from prometheus_client.registry import Collector
+
+from control import VERSION
+from control.api.connections import describe_connections
+from control.api.listeners import active_sockets
+from control.api.proto import gateway_pb2 as pb
+from control.ha import health
+from control.ha.node import Node
+from control.model import names
+from control.model.errors import GatewayError
+from control.model.records import MODEL_NUMBER, Namespace
+from control.model.roster import Problem
+from control.model.state import State
+from control.target import network
+
+_SCRAPE_WAIT_SEC = 8
+_TARGET_CALLS = ("bdev_rbd_get_images", "bdev_get_iostat", "bdev_rbd_get_latency", "thread_get_stats")
+_HELP = {
+    "gateway_info": "The gateway's identity",
+    "bdev_metadata": "The image behind each bdev",
+    "bdev_capacity_bytes": "The size that hosts see",
+    "bdev_reads_completed_total": "Reads completed",
+    "bdev_writes_completed_total": "Writes completed",
+    "bdev_read_bytes_total": "Bytes read",
+    "bdev_written_bytes_total": "Bytes written",
+    "bdev_read_seconds_total": "The sum of all reads' latencies",
+    "bdev_write_seconds_total": "The sum of all writes' latencies",
+    "bdev_ios_total": "Requests by the path that they took to Ceph",
+    "bdev_serving": "1 if this gateway serves the namespace",
+    "bdev_latency_seconds": "Latency between the target and Ceph",
+    "reactor_seconds_total": "Time that each poll group was busy or idle",
+    "subsystem_metadata": "Each subsystem's identity",
+    "subsystem_namespace_metadata": "Each namespace's place",
+    "subsystem_namespace_count": "Namespaces in the subsystem",
+    "subsystem_namespace_limit": "The most namespaces that the subsystem can have",
+    "subsystem_host_count": "Hosts listed for the subsystem",
+    "subsystem_listener_count": "The subsystem's listeners on this gateway",
+    "subsystem_listener_iface_info": "Network interfaces that have a listener",
+    "subsystem_listener_iface_speed_bytes": "The interface's speed in bytes a second",
+    "subsystem_listener_iface_nqn_info": "The subsystems that listen on each interface",
+    "host_connection_state": "1 if the host is connected",
+    "host_keepalive_timeout": "1 if the host was dropped for a missed keep-alive",
+    "degraded": "1 for each unhealthy object; `nvmeof-cli status` has the reason",
+    "rpc_method_seconds": "How long the target took to answer for this scrape",
+}
+
+
+@dataclass
+class _Readings:
+    """Taken on the event loop, so that the slow part, making samples of them, can be done off it."""
+
+    state: State
+    identity: dict[str, object]
+    problems: list[Problem]
+    sockets: dict[str, list[tuple[str, int]]]
+    answers: dict[str, Any] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    connections: list[pb.connection] = field(default_factory=list)
+
+
+class _Families:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Metric] = {}
+
+    def add(self, family: str, value: float, suffix: str = "", /, **labels: object) -> None:
+        full_name = f"ceph_nvmeof_{family}"
+        if family not in self.by_name:
+            kind = "counter" if family.endswith("_total") else "histogram" if suffix else "gauge"
+            self.by_name[family] = Metric(full_name.removesuffix("_total"), _HELP[family], kind)
+        self.by_name[family].add_sample(full_name + suffix, {name: str(text) for name, text in labels.items()}, value)
+
+
+class _GatewayCollector(Collector):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._loop = asyncio.get_running_loop()
+
+    def collect(self) -> Iterator[Metric]:
+        readings = asyncio.run_coroutine_threadsafe(_read(self._node), self._loop).result()
+        families = _Families()
+        families.add("gateway_info", 1, **readings.identity)
+        _add_subsystems(families, readings)
+        _add_interfaces(families, readings)
+        if readings.answers:
+            pools = self._node.config.gateway.prometheus_bdev_pools.replace(",", " ").split()
+            _add_bdevs(families, readings, pools)
+            _add_target(families, readings)
+        for kind, name in {(problem.kind, problem.name) for problem in readings.problems}:
+            families.add("degraded", 1, kind=kind, object=name)
+        return iter(families.by_name.values())
+
+
+async def _read(node: Node) -> _Readings:
+    config, state, running = node.config.gateway, node.store.state, node.incarnation
+    readings = _Readings(
+        state,
+        identity={
+            "version": VERSION,
+            "spdk_version": running.target.version if running else "",
+            "name": node.name,
+            "hostname": node.host_name,
+            "addr": config.addr,
+            "port": config.port,
+            "group": config.group or "_null_",
+            "load_balancing_group": node.group_id,
+        },
+        problems=[each for gateway, each in health.problems(node, state, node.roster) if gateway in ("", node.name)],
+        sockets={scope.nqn: list(active_sockets(node, scope.nqn)) for scope in state.subsystems()},
+    )
+    try:
+        async with asyncio.timeout(_SCRAPE_WAIT_SEC):
+            answers = {}
+            for method in _TARGET_CALLS:
+                began = time.monotonic()
+                answers[method] = await node.running().target.rpc.call(method)
+                readings.seconds[method] = time.monotonic() - began
+            readings.answers = answers
+            lists = await asyncio.gather(*(describe_connections(node, scope) for scope in state.subsystems()))
+            readings.connections = list(itertools.chain.from_iterable(lists))
+    except (GatewayError, TimeoutError):
+        readings.problems.append(Problem("gateway", node.name, "The target does not answer"))
+    return readings
+
+
+def _add_subsystems(families: _Families, readings: _Readings) -> None:
+    for scope in readings.state.subsystems():
+        nqn, subsystem = scope.nqn, scope.subsystem
+        families.add(
+            "subsystem_metadata",
+            1,
+            nqn=nqn,
+            serial_number=subsystem.serial_number,
+            model_number=MODEL_NUMBER,
+            allow_any_host="yes" if scope.allows_any_host else "no",
+            ha_enabled="yes",
+            group=readings.identity["group"],
+        )
+        families.add("subsystem_namespace_count", scope.count(Namespace), nqn=nqn)
+        families.add("subsystem_namespace_limit", subsystem.max_namespaces, nqn=nqn)
+        families.add("subsystem_host_count", len(scope.named_hosts), nqn=nqn)
+        families.add("subsystem_listener_count", len(readings.sockets[nqn]), nqn=nqn)
+        for each in scope.all(Namespace):
+            place = {"nqn": nqn, "nsid": each.nsid, "bdev_name": each.bdev_name, "anagrpid": each.anagrpid}
+            families.add("subsystem_namespace_metadata", 1, rados_namespace_name=each.rados_namespace_name, **place)
+    # A host may have several connections, and Prometheus refuses a repeated series.
+    states = {
+        (each.subsystem, each.nqn, f"{each.traddr}:{each.trsvcid}" if each.connected else "<n/a>"): each.connected
+        for each in readings.connections
+    }
+    timeouts = {(each.subsystem, each.nqn): each.disconnected_due_to_keepalive_timeout for each in readings.connections}
+    gateway = readings.identity["name"]
+    for (nqn, host_nqn, address), connected in states.items():
+        families.add("host_connection_state", connected, gw_name=gateway, nqn=nqn, host_nqn=host_nqn, host_addr=address)
+    for (nqn, host_nqn), timed_out in timeouts.items():
+        families.add("host_keepalive_timeout", timed_out, gw_name=gateway, nqn=nqn, host_nqn=host_nqn)
+
+
+def _add_interfaces(families: _Families, readings: _Readings) -> None:
+    interfaces = network.scan()
+    uses = {(interfaces[a], nqn) for nqn, sockets in readings.sockets.items() for a, _ in sockets if a in interfaces}
+    for link in {link for link, _ in uses}:
+        details = {"operstate": "up" if link.up else "down", "duplex": link.duplex, "mac_address": link.mac}
+        families.add("subsystem_listener_iface_info", 1, device=link.name, **details)
+        families.add("subsystem_listener_iface_speed_bytes", link.speed_mbits * 125_000, device=link.name)
+    for link, nqn in uses:
+        families.add("subsystem_listener_iface_nqn_info", 1, device=link.name, nqn=nqn)
+
+
+def _add_bdevs(families: _Families, readings: _Readings, pools: list[str]) -> None:
+    images, iostat, latency = (readings.answers[method] for method in _TARGET_CALLS[:3])
+    wanted = {
+        each.bdev_name: each for each in readings.state.all(Namespace) if each.rbd_pool_name in pools or not pools
+    }
+    for facts in images:
+        if (each := wanted.get(name := facts["name"])) is None:
+            continue
+        image = {
+            "pool_name": each.rbd_pool_name,
+            "namespace": each.rados_namespace_name,
+            "rbd_name": each.rbd_image_name,
+        }
+        families.add("bdev_metadata", 1, bdev_name=name, block_size=each.block_size, **image)
+        families.add("bdev_capacity_bytes", facts["size"], bdev_name=name)
+        families.add("bdev_serving", facts["serving"], bdev_name=name)
+        for path in ("direct", "librbd"):
+            families.add("bdev_ios_total", facts[f"{path}_ios"], bdev_name=name, path=path)
+    histograms = {entry["name"]: entry for entry in latency["images"]}
+    bounds = [*(bound / 1e6 for bound in latency["bounds_us"]), "+Inf"]
+    for counters in iostat["bdevs"]:
+        if (name := counters["name"]) not in wanted:
+            continue
+        for operation, past in (("read", "read"), ("write", "written")):
+            seconds = counters[f"{operation}_latency_ticks"] / iostat["tick_rate"]
+            families.add(f"bdev_{operation}s_completed_total", counters[f"num_{operation}_ops"], bdev_name=name)
+            families.add(f"bdev_{past}_bytes_total", counters[f"bytes_{past}"], bdev_name=name)
+            families.add(f"bdev_{operation}_seconds_total", seconds, bdev_name=name)
+            # Only where there was I/O: on a standby gateway, or at 4,096 namespaces, the rest is mostly zeros.
+            totals = list(itertools.accumulate(histograms.get(name, {}).get(operation, ())))
+            if totals and totals[-1]:
+                labels = {"bdev_name": name, "operation": operation}
+                for bound, total in zip(bounds, totals, strict=True):
+                    families.add("bdev_latency_seconds", total, "_bucket", le=bound, **labels)
+                families.add("bdev_latency_seconds", totals[-1], "_count", **labels)
+                families.add("bdev_latency_seconds", seconds, "_sum", **labels)
+
+
+def _add_target(families: _Families, readings: _Readings) -> None:
+    stats = readings.answers["thread_get_stats"]
+    for thread in stats["threads"]:
+        if "poll" in thread["name"]:
+            for mode in ("busy", "idle"):
+                families.add("reactor_seconds_total", thread[mode] / stats["tick_rate"], name=thread["name"], mode=mode)
+    for method, seconds in readings.seconds.items():
+        families.add("rpc_method_seconds", seconds, method=method)
+
+
+def serve_metrics(node: Node) -> None:
+    config = node.config.gateway
+    if not config.enable_prometheus_exporter:
+        return
+    registry = CollectorRegistry()
+    registry.register(_GatewayCollector(node))
+    # cephadm's Prometheus scrapes the host's main address, which need not be the management one.
+    management = names.parse_address(config.addr)
+    address = str(management) if management.is_loopback else "0.0.0.0" if management.version == 4 else "::"
+    certificate, key = (
+        (node.config.mtls.server_cert, node.config.mtls.server_key) if config.prometheus_exporter_ssl else (None, None)
+    )
+    try:
+        start_http_server(config.prometheus_port, address, registry, certfile=certificate, keyfile=key)
+    except OSError as error:
+        raise GatewayError(
+            errno.EADDRINUSE, f"Cannot serve metrics on port {config.prometheus_port}: {error}"
+        ) from None

@@ -1,0 +1,217 @@
+import contextlib
+import errno
+import time
+import uuid
+from typing import Any
+
+from control.api.calls import OWNERSHIP_WAIT_SEC, commit, done, enum_name, rpc, settle
+from control.api.exports import clean_up_after, export
+from control.api.proto import gateway_pb2 as pb
+from control.ha import balance
+from control.ha.node import Node
+from control.model import names
+from control.model.errors import GatewayError, require
+from control.model.records import QOS_LIMITS, Encryption, Namespace, NamespaceHost, Qos
+from control.model.rules import namespaces as rules
+from control.model.state import Change, Scope, State
+
+
+@rpc
+async def namespace_add(node: Node, request: pb.namespace_add_req) -> pb.nsid_status:
+    rules.check_block_size(request.block_size)
+    draft = Namespace(
+        request.subsystem_nqn,
+        request.nsid,
+        rbd_pool_name=request.rbd_pool_name,
+        rbd_image_name=request.rbd_image_name,
+        uuid=names.parse_uuid(request.uuid or str(uuid.uuid4())),
+        block_size=request.block_size,
+        anagrpid=request.anagrpid,
+        rados_namespace_name=request.rados_namespace_name,
+        rbd_data_pool_name=request.rbd_data_pool_name,
+        create_image=request.create_image,
+        size=request.size,
+        force=request.force,
+        no_auto_visible=request.no_auto_visible,
+        trash_image=request.trash_image,
+        disable_auto_resize=request.disable_auto_resize,
+        read_only=request.read_only,
+        location=request.location,
+        encryption_entries=tuple(
+            Encryption(enum_name(pb.EncryptionFormat, entry.format, "encryption format"), entry.key_id)
+            for entry in request.encryption_entries
+        ),
+        encryption_algorithm=enum_name(pb.EncryptionAlgorithm, request.encryption_algorithm, "encryption algorithm"),
+    )
+    rules.check_request(draft)
+    stored, warning = await export(node, draft)
+    return pb.nsid_status(nsid=stored.nsid, error_message=warning)
+
+
+@rpc
+async def namespace_delete(node: Node, request: pb.namespace_delete_req) -> pb.req_status:
+    change = await node.store.commit(
+        lambda state: rules.delete(state, request.subsystem_nqn, request.nsid, request.i_am_sure)
+    )
+    warning = await settle(node, change)
+    return done(
+        warning, await clean_up_after(node, [record for record in change.drop if isinstance(record, Namespace)])
+    )
+
+
+async def image_facts(node: Node, namespaces: list[Namespace]) -> dict[str, dict[str, Any]]:
+    """By bdev name, what the target knows of those that it has open."""
+    running = node.incarnation
+    opened = [each for each in namespaces if running and each.uuid.lower() in running.reconciler.namespaces.live]
+    if not (running and opened):
+        return {}
+    only = {"name": opened[0].bdev_name} if len(opened) == 1 else {}
+    with contextlib.suppress(GatewayError):
+        return {facts["name"]: facts for facts in await running.target.rpc.call("bdev_rbd_get_images", **only)}
+    return {}
+
+
+def select(state: State, nqn: str, nsid: int = 0) -> list[Namespace]:
+    found = [each for scope in state.selected(nqn) for each in scope.all(Namespace) if nsid in (0, each.nsid)]
+    return sorted(found, key=lambda namespace: (namespace.subsystem_nqn, namespace.nsid))
+
+
+@rpc
+async def list_namespaces(node: Node, request: pb.list_namespaces_req) -> pb.namespaces_info:
+    state = await node.store.fresh()
+    wanted_uuid = request.uuid.lower()
+    listed = [each for each in select(state, request.subsystem, request.nsid) if wanted_uuid in ("", each.uuid.lower())]
+    facts = await image_facts(node, listed)
+    reply = pb.namespaces_info(subsystem_nqn=request.subsystem or names.ANY)
+    for namespace in listed:
+        scope = state.scope(namespace.subsystem_nqn)
+        reply.namespaces.add(**_describe(node, scope, namespace, facts.get(namespace.bdev_name, {})))
+    return reply
+
+
+def _describe(node: Node, scope: Scope, namespace: Namespace, facts: dict[str, Any]) -> dict[str, Any]:
+    qos = scope.get(Qos, namespace.nsid)
+    live = node.incarnation.reconciler.namespaces.live.get(namespace.uuid.lower()) if node.incarnation else None
+    return {
+        "nsid": namespace.nsid,
+        "ns_subsystem_nqn": scope.nqn,
+        "uuid": namespace.uuid,
+        "bdev_name": namespace.bdev_name,
+        "rbd_pool_name": namespace.rbd_pool_name,
+        "rbd_data_pool_name": namespace.rbd_data_pool_name,
+        "rados_namespace_name": namespace.rados_namespace_name,
+        "rbd_image_name": namespace.rbd_image_name,
+        "rbd_image_size": facts.get("size", 0),
+        "image_was_shrunk": facts.get("shrunk", False),
+        "block_size": namespace.block_size,
+        "load_balancing_group": namespace.anagrpid,
+        "configured_load_balancing_group": namespace.anagrpid,
+        "location": namespace.location,
+        "cluster_name": live.client.name if live else "",
+        "auto_visible": not namespace.no_auto_visible,
+        "hosts": sorted(scope.namespace_hosts.get(namespace.nsid, ())),
+        "trash_image": namespace.trash_image,
+        "disable_auto_resize": namespace.disable_auto_resize,
+        "read_only": namespace.read_only,
+        "encryption_algorithm": namespace.encryption_algorithm,
+        "encryption_entries": [{"format": entry.format, "key_id": entry.key_id} for entry in namespace.encryption],
+        **({name: getattr(qos, name) for name in QOS_LIMITS} if qos else {}),
+    }
+
+
+async def _find(node: Node, request: Any) -> tuple[Scope, Namespace]:
+    scope = (await node.store.fresh()).existing(request.subsystem_nqn)
+    return scope, scope.namespace(request.nsid)
+
+
+@rpc
+async def namespace_resize(node: Node, request: pb.namespace_resize_req) -> pb.req_status:
+    scope, namespace = await _find(node, request)
+    if size := request.new_size * rules.MIB:
+        rules.check_size(size)
+        passphrases = await node.key_servers.passphrases(scope, namespace)
+        await node.images.threads(node.images.grow, namespace, size, passphrases)
+    return await commit(node, lambda state: rules.refresh_size(state, scope.nqn, namespace.nsid, repr(time.time())))
+
+
+@rpc
+async def namespace_set_qos_limits(node: Node, request: pb.namespace_set_qos_req) -> pb.req_status:
+    scope, namespace = await _find(node, request)
+    require(
+        request.force or not await node.images.threads(node.images.has_qos, namespace.image),
+        f"Image {namespace.image} has RBD QoS limits of its own: use --force to set these as well",
+        errno.EEXIST,
+    )
+    limits = {field.name: value for field, value in request.ListFields() if field.name in QOS_LIMITS}
+    return await commit(node, lambda state: rules.set_qos(state, scope.nqn, namespace.nsid, limits, request.force))
+
+
+@rpc
+async def namespace_change_load_balancing_group(
+    node: Node, request: pb.namespace_change_load_balancing_group_req
+) -> pb.req_status:
+    scope, namespace = await _find(node, request)
+    rules.check_group(scope, request.anagrpid, node.known_groups())
+    if not request.auto_lb_logic:
+        await node.pins.add(namespace.uuid)
+    outcome = await commit(node, lambda state: rules.update(state, scope.nqn, request.nsid, anagrpid=request.anagrpid))
+    await node.until_in_place(OWNERSHIP_WAIT_SEC)
+    return outcome
+
+
+@rpc
+async def namespace_change_location(node: Node, request: pb.namespace_change_location_req) -> pb.req_status:
+    scope, namespace = await _find(node, request)
+    location, groups = request.location, node.known_groups()
+    rules.check_location(location, groups)
+
+    def plan(state: State) -> Change:
+        group = state.existing(scope.nqn).namespace(request.nsid).anagrpid
+        if location and groups.get(group) != location:
+            group = balance.choose_group(state, node.roster, state.scope(scope.nqn), location)
+        return rules.update(state, scope.nqn, request.nsid, location=location, anagrpid=group)
+
+    if location and groups.get(namespace.anagrpid) != location:
+        await node.pins.remove([namespace.uuid])
+    outcome = await commit(node, plan)
+    await node.until_in_place(OWNERSHIP_WAIT_SEC)
+    return outcome
+
+
+@rpc
+async def namespace_change_visibility(node: Node, request: pb.namespace_change_visibility_req) -> pb.req_status:
+    scope, namespace = await _find(node, request)
+    if namespace.no_auto_visible == request.auto_visible and not request.force:
+        connected = await node.running().reconciler.connections.of(scope.nqn)
+        require(not connected, f"Hosts are connected to {scope.nqn}: use --force", errno.EBUSY)
+    config, visible = node.config.gateway, request.auto_visible
+    return await commit(
+        node, lambda state: rules.set_visibility(state, config, scope.nqn, request.nsid, visible, request.force)
+    )
+
+
+@rpc
+async def namespace_set_rbd_trash_image(node: Node, request: pb.namespace_set_rbd_trash_image_req) -> pb.req_status:
+    nqn, nsid = request.subsystem_nqn, request.nsid
+    await node.store.commit(lambda state: rules.update(state, nqn, nsid, trash_image=request.trash_image))
+    return done()
+
+
+@rpc
+async def namespace_set_auto_resize(node: Node, request: pb.namespace_set_auto_resize_req) -> pb.req_status:
+    scope, namespace = await _find(node, request)
+    await node.images.threads(node.images.set_auto_resize, namespace.image, request.auto_resize)
+    disabled = not request.auto_resize
+    return await commit(node, lambda state: rules.update(state, scope.nqn, request.nsid, disable_auto_resize=disabled))
+
+
+@rpc
+async def namespace_add_host(node: Node, request: pb.namespace_add_host_req) -> pb.req_status:
+    entry = NamespaceHost(request.subsystem_nqn, request.nsid, request.host_nqn)
+    return await commit(node, lambda state: rules.add_host(state, node.config.gateway, entry, request.force))
+
+
+@rpc
+async def namespace_delete_host(node: Node, request: pb.namespace_delete_host_req) -> pb.req_status:
+    entry = NamespaceHost(request.subsystem_nqn, request.nsid, request.host_nqn)
+    return await commit(node, lambda state: rules.delete_host(state, node.config.gateway, entry))

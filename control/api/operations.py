@@ -1,0 +1,121 @@
+"""Our own calls, beyond upstream's."""
+
+import asyncio
+import errno
+from typing import Any
+
+import msgspec
+
+from control.api.calls import done, rpc
+from control.api.hosts import UNCHANGED_KEY
+from control.api.listeners import address_family
+from control.api.namespaces import image_facts, select
+from control.api.proto import operations_pb2 as pb
+from control.api.proto.gateway_pb2 import req_status
+from control.ha import health, membership
+from control.ha.node import Node
+from control.ha.placement import place
+from control.model.errors import GatewayError, require
+from control.model.records import Host, KmipEndpoint, Listener, Namespace, NamespaceHost, Qos, Record, Subsystem
+from control.model.roster import Roster
+
+_DRAIN_WAIT_SEC = 30
+_KEY_FIELDS = ("psk", "dhchap_key", "dhchap_ctrlr_key")
+
+
+@rpc
+async def get_status(node: Node, _request: pb.get_status_req) -> pb.group_status:
+    state, roster = await node.store.fresh(), (await node.rosters.look()).roster
+    reply = pb.group_status(
+        group=node.config.gateway.group,
+        subsystems=len(state.subsystems()),
+        namespaces=sum(scope.count(Namespace) for scope in state.subsystems()),
+        hosts=sum(len(scope.named_hosts) for scope in state.subsystems()),
+    )
+    served = health.namespaces_served(state, roster)
+    for member in sorted(roster.members.values(), key=lambda each: each.group_id):
+        reply.gateways.add(
+            name=member.name,
+            host_name=member.host_name,
+            addr=member.addr,
+            port=member.port,
+            load_balancing_group=member.group_id,
+            state="down" if not member.incarnation else "up" if member.willing else "draining",
+            location=member.report.location,
+            namespaces_served=served[member.name],
+            answering=member.name == node.name,
+        )
+    for name, entry in node.registrations.items():
+        if name not in roster.members:
+            condition = "upstream" if entry.availability == "AVAILABLE" else "down"
+            reply.gateways.add(name=name, load_balancing_group=entry.group_id, location=entry.location, state=condition)
+    for gateway, problem in health.problems(node, state, roster):
+        reply.problems.add(gateway=gateway, kind=problem.kind, object=problem.name, reason=problem.reason)
+    return reply
+
+
+def _public_fields(record: Record) -> dict[str, Any]:
+    fields = {name: value for name, value in msgspec.to_builtins(record).items() if not name.endswith("_encrypted")}
+    return fields | {name: UNCHANGED_KEY if fields[name] else None for name in _KEY_FIELDS if name in fields}
+
+
+@rpc
+async def get_configuration(node: Node, _request: pb.get_configuration_req) -> pb.configuration:
+    state = await node.store.fresh()
+    reply = pb.configuration(pinned=sorted((await node.pins.read()) & state.by_uuid.keys()))
+    tables: tuple[tuple[type[Record], Any], ...] = (
+        (Subsystem, reply.subsystems),
+        (Qos, reply.qos),
+        (NamespaceHost, reply.namespace_hosts),
+        (Host, reply.hosts),
+    )
+    for kind, table in tables:
+        for record in sorted(state.all(kind), key=lambda each: each.key):
+            table.add(**_public_fields(record))
+    namespaces = select(state, "")
+    facts = await image_facts(node, namespaces)
+    for namespace in namespaces:
+        size = facts.get(namespace.bdev_name, {}).get("size", 0)
+        reply.namespaces.add(**_public_fields(namespace) | {"size": size})
+    for listener in sorted(state.all(Listener), key=lambda each: each.key):
+        fields = _public_fields(listener)
+        reply.listeners.add(nqn=fields.pop("subsystem_nqn"), adrfam=address_family(listener.traddr), **fields)
+    for entry in sorted(state.all(KmipEndpoint), key=lambda each: each.key):
+        described = reply.kmip_endpoints.add(subsystem_nqn=entry.subsystem_nqn, server_name=entry.server_name)
+        described.endpoints.add(address=entry.address, port=entry.port)
+    return reply
+
+
+@rpc
+async def list_data_paths(node: Node, request: pb.list_data_paths_req) -> pb.data_paths:
+    namespaces = select(await node.store.fresh(), request.subsystem_nqn)
+    known = await image_facts(node, namespaces)
+    reply = pb.data_paths()
+    for namespace in namespaces:
+        facts = known.get(namespace.bdev_name, {"direct_reason": "the image is not open"})
+        counts = {name: facts.get(name) for name in ("serving", "direct", "direct_ios", "librbd_ios")}
+        reply.namespaces.add(
+            subsystem_nqn=namespace.subsystem_nqn, nsid=namespace.nsid, reason=facts["direct_reason"], **counts
+        )
+    return reply
+
+
+@rpc
+async def drain_gateway(node: Node, request: pb.drain_gateway_req) -> req_status:
+    def name_in(roster: Roster) -> str:
+        wanted = request.gateway or node.name
+        found = [member for member in roster.members.values() if wanted in (member.name, member.host_name)]
+        require(found, f"The group has no gateway {wanted!r}", errno.ENODEV)
+        return max(found, key=lambda member: bool(member.incarnation)).name
+
+    roster = await node.rosters.amend(lambda old: membership.update(old, name_in(old), drained=request.drain))
+    name = name_in(roster)
+    try:
+        async with asyncio.timeout(_DRAIN_WAIT_SEC):
+            while place(roster, roster.owners) != roster.owners:
+                await asyncio.sleep(0.02)
+                roster = (await node.rosters.look()).roster
+    except TimeoutError:
+        raise GatewayError(errno.ETIMEDOUT, "Stored, but the hand-over is not over: see `nvmeof-cli status`") from None
+    left = health.namespaces_served(node.store.state, roster)[name] if request.drain else 0
+    return done(f"{name} still serves {left} namespaces that no other gateway can" if left else "")

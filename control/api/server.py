@@ -1,0 +1,102 @@
+"""The gRPC server, and the one place where an exception becomes an errno."""
+
+import asyncio
+import errno
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.message_factory import GetMessageClass
+
+from control.api import calls, connections, gateway, hosts, listeners, namespaces, operations, statistics, subsystems
+from control.api.proto import gateway_pb2, operations_pb2
+from control.ha.node import Node
+from control.model import names
+from control.model.config import Config
+from control.model.errors import GatewayError
+
+log = logging.getLogger(__name__)
+
+# Importing these is what registers their handlers.
+_HANDLER_MODULES = (connections, gateway, hosts, listeners, namespaces, operations, statistics, subsystems)
+_READS = ("get_", "list_", "show_", "namespace_get_")
+# Requests may hold keys, so only these fields are logged.
+_LOGGED_FIELDS = {"subsystem_nqn", "nqn", "nsid", "host_nqn", "rbd_pool_name", "rbd_image_name", "traddr", "trsvcid"}
+
+
+class ApiServer:
+    def __init__(self, config: Config) -> None:
+        settings = config.gateway
+        size = settings.max_message_length_in_mb << 20
+        self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", size)])
+        self._changes: set[asyncio.Task[Any]] = set()
+        address = names.endpoint(str(names.parse_address(settings.addr)), settings.port)
+        try:
+            if settings.enable_auth:
+                self._server.add_secure_port(address, _credentials(config))
+            else:
+                self._server.add_insecure_port(address)
+        except RuntimeError:
+            cause = "it is in use, or is not this machine's" + (", or [mtls] is wrong" if settings.enable_auth else "")
+            raise GatewayError(errno.EADDRINUSE, f"Cannot serve on {address}: {cause}") from None
+
+    async def start(self, node: Node) -> None:
+        for module in (gateway_pb2, operations_pb2):
+            for service in module.DESCRIPTOR.services_by_name.values():
+                methods: dict[str, Any] = {
+                    method.name: grpc.unary_unary_rpc_method_handler(
+                        self._behaviour(node, method.name, GetMessageClass(method.output_type)),
+                        GetMessageClass(method.input_type).FromString,
+                        lambda reply: reply.SerializeToString(),
+                    )
+                    for method in service.methods
+                }
+                self._server.add_generic_rpc_handlers(
+                    [grpc.method_handlers_generic_handler(service.full_name, methods)]
+                )
+        await self._server.start()
+
+    def _behaviour(self, node: Node, method: str, reply_type: Any) -> Callable[[Any, Any], Awaitable[Any]]:
+        handler = calls.HANDLERS[method]
+
+        async def answer(request: Any) -> Any:
+            try:
+                return await handler(node, request)
+            except GatewayError as error:
+                return error
+            except Exception as error:
+                log.exception("Internal error in %s", method)
+                return GatewayError.internal(error)
+
+        async def behave(request: Any, context: Any) -> Any:
+            if method.startswith(_READS):
+                outcome = await answer(request)
+            else:
+                # A change runs to its end even if the client goes away.
+                task = asyncio.create_task(answer(request))
+                self._changes.add(task)
+                task.add_done_callback(self._changes.discard)
+                outcome = await asyncio.shield(task)
+                fields = {field.name: value for field, value in request.ListFields() if field.name in _LOGGED_FIELDS}
+                result = repr(str(outcome)) if isinstance(outcome, GatewayError) else "done"
+                log.info("%s %s from %s: %s", method, fields, context.peer(), result)
+            if not isinstance(outcome, GatewayError):
+                return outcome
+            # These two have no status field, or an inverted one.
+            if method in ("get_subsystems", "set_ana_state"):
+                await context.abort(grpc.StatusCode.INTERNAL, str(outcome))
+            return reply_type(status=outcome.code, error_message=str(outcome))
+
+        return behave
+
+
+def _credentials(config: Config) -> grpc.ServerCredentials:
+    """As with upstream, the client's own certificate is the root of trust."""
+    files = (config.mtls.server_key, config.mtls.server_cert, config.mtls.client_cert)
+    try:
+        key, certificate, trusted = (Path(name).read_bytes() for name in files)
+    except OSError as error:
+        raise GatewayError(errno.ENOENT, f"enable_auth needs the files in [mtls]: {error}") from None
+    return grpc.ssl_server_credentials([(key, certificate)], trusted, require_client_auth=True)

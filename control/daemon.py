@@ -1,0 +1,39 @@
+"""The gateway process, from its start to its end."""
+
+import asyncio
+import contextlib
+import signal
+
+from control import logs
+from control.api.metrics import serve_metrics
+from control.api.server import ApiServer
+from control.ha.chores import Chores
+from control.ha.node import Node
+from control.model.config import Config
+from control.store.ceph import Threads
+
+_SIGN_OFF_SEC = 5
+
+
+async def run(config: Config) -> None:
+    # First, since holding the port is what proves that no earlier gateway is still running here.
+    server = ApiServer(config)
+    node = await Threads("connect", 1)(Node, config)
+    logs.configure(config.logs, node.name)
+    await node.store.open()
+    await node.monitor_threads(node.cluster.register_service, node.name)
+    stop = asyncio.Event()
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+    async with asyncio.TaskGroup() as tasks:
+        work = (node.bulletin.listen(), node.store.run_commits(), node.serve(), Chores(node).run())
+        running = [tasks.create_task(each) for each in work]
+        serve_metrics(node)
+        await server.start(node)
+        await stop.wait()
+        await node.hand_over()
+        for task in running:
+            task.cancel()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_SIGN_OFF_SEC):
+            await node.sign_off()

@@ -1,0 +1,160 @@
+"""A gateway's periodic work. Each chore has its own loop, so a slow one delays no other."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+import rados
+from msgspec.structs import replace
+
+from control.ha import balance, membership, upstream
+from control.ha.node import Node
+from control.model.errors import GatewayError
+from control.model.roster import Roster
+from control.model.state import Change
+from control.target.rpc import TargetGone
+
+log = logging.getLogger(__name__)
+
+_PERIODS_UNTIL_GONE = 10
+_CUT_OFF_SEC = 3
+_UPSTREAM_SCAN_SEC = 10
+_FENCE_RENEWAL_SEC = 3600
+
+
+class Chores:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._down_since: dict[str, float] = {}
+        self._upstream_scanned = 0.0
+        self._monitor_answered = time.monotonic()
+        self._migrated_version = 0
+        self._balanced: object = None
+
+    async def run(self) -> None:
+        settings = self._node.config.gateway
+        async with asyncio.TaskGroup() as tasks:
+            for chore, period_sec in (
+                (self._follow_configuration, settings.state_update_interval_sec),
+                (self._follow_monitor, 1),
+                (self._follow_upstream, 1),
+                (self._inspect_target, 1),
+                (self._steer_hosts, 0.5),
+                (self._migrate_secrets, 2),
+                (self._renew_fences, _FENCE_RENEWAL_SEC),
+                (self._rebalance, settings.rebalance_period_sec),
+            ):
+                if period_sec:
+                    tasks.create_task(_repeat(chore, period_sec))
+
+    def _leads(self) -> bool:
+        """Chores for the whole group fall to one gateway. Two doing them at once is wasteful, never harmful."""
+        live = self._node.roster.live()
+        return bool(live) and live[0].name == self._node.name and self._node.incarnation is not None
+
+    async def _follow_configuration(self) -> None:
+        await self._node.store.fresh()
+
+    async def _follow_monitor(self) -> None:
+        await self._node.read_registrations()
+        self._monitor_answered = time.monotonic()
+
+    async def _follow_upstream(self) -> None:
+        node = self._node
+        if node.roster.upstream is not None:
+            # We get no hints from upstream gateways.
+            await node.store.fresh()
+        if not self._leads():
+            return
+        if await upstream.is_present(node.store.object, node.registrations):
+            clients: set[str] = set()
+            if node.roster.upstream is not None and time.monotonic() - self._upstream_scanned > _UPSTREAM_SCAN_SEC:
+                # Now, since a frozen gateway's watches will have expired by the time that it must be fenced.
+                clients = await upstream.find_clients(node.store.state, node.images)
+                self._upstream_scanned = time.monotonic()
+            await node.rosters.amend(lambda r: membership.yield_to_upstream(r, upstream.without_ours(clients, r)))
+        elif node.roster.upstream is not None:
+            last = await upstream.find_clients(await node.store.fresh(), node.images)
+            await node.rosters.amend(
+                lambda r: membership.succeed_upstream(r, upstream.without_ours(last, r), node.name)
+            )
+            self._upstream_scanned = 0
+
+    async def _inspect_target(self) -> None:
+        reconciler = self._node.running().reconciler
+        await reconciler.connections.collect_timeouts()
+        await reconciler.namespaces.reopen_broken()
+
+    async def _steer_hosts(self) -> None:
+        """Cut off from monitors and OSDs alike, we cannot learn that a peer has taken over, so we assume it."""
+        incarnation = self._node.running()
+        cut_off = time.monotonic() - max(self._monitor_answered, incarnation.agent.last_look) > _CUT_OFF_SEC
+        peers = incarnation.agent.decider.peers() if cut_off else []
+        incarnation.reconciler.gates.set_detoured(frozenset(nqn for peer in peers for nqn in peer.report.paths))
+
+    async def _migrate_secrets(self) -> None:
+        node = self._node
+        version = node.store.state.version
+        if self._leads() and node.roster.upstream is None and version != self._migrated_version:
+            if node.vault.migration(node.store.state) and not await upstream.is_present(
+                node.store.object, node.registrations
+            ):
+                await node.store.commit(node.vault.migration)
+            self._migrated_version = version
+
+    async def _renew_fences(self) -> None:
+        if self._leads():
+            for fence in self._node.roster.fences:
+                if not fence.dead:
+                    await self._node.blocklist.add(fence)
+
+    async def _rebalance(self) -> None:
+        node, settings, now = self._node, self._node.config.gateway, time.monotonic()
+        roster = node.roster
+        self._down_since = {
+            m.name: self._down_since.get(m.name, now) for m in roster.members.values() if not m.incarnation
+        }
+        if not self._leads() or roster.upstream is not None or roster.fencing() or not node.running().restored:
+            return
+        await self._forget_removed_gateways()
+        absence = _PERIODS_UNTIL_GONE * settings.rebalance_period_sec
+        gone = {name for name, since in self._down_since.items() if now - since > absence}
+        state = node.store.state
+        if self._balanced == (situation := (state.version, roster.generation, gone)):
+            return
+        # Pins are written before their move is committed, so these are complete for as long as the version holds.
+        change = balance.rebalance(state, roster, gone, await node.pins.read(), settings.max_ns_to_change_lb_grp)
+        if change:
+            await node.store.commit(lambda newest: change if newest.version == state.version else Change())
+        else:
+            self._balanced = situation
+
+    async def _forget_removed_gateways(self) -> None:
+        removed = {name for name, entry in self._node.registrations.items() if entry.availability == "DELETING"}
+
+        def forget(roster: Roster) -> Roster:
+            kept = {
+                name: member for name, member in roster.members.items() if member.incarnation or name not in removed
+            }
+            return replace(roster, members=kept)
+
+        if removed & self._down_since.keys():
+            await self._node.rosters.amend(forget)
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], period_sec: float) -> None:
+    complaint = ""
+    while True:
+        await asyncio.sleep(period_sec)
+        try:
+            await chore()
+            complaint = ""
+        except TargetGone:
+            pass
+        except GatewayError as error:
+            if isinstance(error.__cause__, rados.ConnectionShutdown):
+                # Somebody has blocklisted the control plane's own client; only a new process gets another.
+                raise
+            if complaint != (complaint := str(error)):
+                log.warning("%s", error)

@@ -1,0 +1,70 @@
+"""Everything that is wrong in the group, and why."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from control.ha.node import Node
+from control.model import names
+from control.model.records import Listener, Namespace
+from control.model.roster import Problem, Roster
+from control.model.state import Scope, State
+
+
+def namespaces_served(state: State, roster: Roster) -> Counter[str]:
+    served: Counter[str] = Counter()
+    for scope in state.subsystems():
+        for group, owner in roster.owners.get(scope.nqn, {}).items():
+            if scope.nqn in roster.members[owner].report.paths:
+                served[owner] += scope.group_sizes.get(group, 0)
+    return served
+
+
+def problems(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Problem]]:
+    """Each with the gateway that has it, or "" for the group."""
+    if node.target_failure:
+        yield node.name, Problem("gateway", node.name, node.target_failure)
+    for member in roster.members.values():
+        if not member.incarnation:
+            yield member.name, Problem("gateway", member.name, "It is down")
+        # Our own report is cut short in the roster.
+        own = node.incarnation.reconciler.problems() if node.incarnation and member.name == node.name else None
+        yield from ((member.name, problem) for problem in own or member.report.problems)
+    if roster.upstream is not None:
+        yield "", Problem("group", "upstream", "An upstream gateway is running, so ours stand by until the last stops")
+    for fence in roster.fences:
+        if not fence.done:
+            yield "", Problem("fence", fence.incarnation, "Its groups have no owner until Ceph has blocklisted it")
+    yield from (("", problem) for problem in _stored_problems(state))
+    if roster.upstream is None:
+        for scope in state.subsystems():
+            yield from _path_problems(scope, roster)
+
+
+def _stored_problems(state: State) -> Iterator[Problem]:
+    for key, reason in state.unreadable.items():
+        yield Problem("record", key, reason)
+    for scope in state.scopes.values():
+        for namespace in scope.all(Namespace):
+            if not scope.exists:
+                yield Problem("record", namespace.key, "Its subsystem is not stored")
+            elif state.by_uuid.get(namespace.uuid.lower()) is not namespace:
+                yield Problem("record", namespace.key, f"Another namespace has its UUID, {namespace.uuid}")
+
+
+def _path_problems(scope: Scope, roster: Roster) -> Iterator[tuple[str, Problem]]:
+    live = {member.host_name: member for member in roster.live()}
+    for listener in scope.all(Listener):
+        member = live.get(listener.host_name)
+        name = f"{scope.nqn}/{names.endpoint(*listener.socket)}"
+        if member is None or any(problem.name == name for problem in member.report.problems):
+            continue
+        address, port = listener.socket
+        wildcard = names.parse_address(address).is_unspecified
+        if not any(
+            p.port == port and (wildcard or p.address == address) for p in member.report.paths.get(scope.nqn, ())
+        ):
+            yield member.name, Problem("listener", name, "It is not listening yet, or its link is down")
+    if scope.count(Namespace) and not any(scope.nqn in member.report.paths for member in live.values()):
+        listeners = scope.count(Listener) or scope.subsystem.network_mask
+        why = "none of its listeners works on a running gateway" if listeners else "it has no listener"
+        yield "", Problem("subsystem", scope.nqn, f"Its namespaces have no optimized path: {why}")

@@ -1,0 +1,225 @@
+"""This gateway: its connections to Ceph, and the run of the target that it has now."""
+
+import asyncio
+import errno
+import logging
+import os
+import secrets
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from control.ha import membership, upstream
+from control.ha.agent import Agent
+from control.ha.decider import Fenced
+from control.ha.liveness import BEAT_SEC, LEASE_SEC
+from control.model.config import Config
+from control.model.errors import GatewayError, require
+from control.model.roster import Member, Roster
+from control.store.blocklist import Blocklist
+from control.store.bulletin import Bulletin
+from control.store.ceph import Cluster, Threads
+from control.store.configuration import Store
+from control.store.images import Images
+from control.store.kmip import KeyServers
+from control.store.monitor import Registration, read_registrations
+from control.store.pins import Pins
+from control.store.roster import GUARD_VALUE, RosterStore, beat_key, guard_key
+from control.store.secrets import Vault
+from control.target.clients import Clients
+from control.target.process import Target, run_target
+from control.target.reconciler import Reconciler
+from control.target.rpc import TargetGone
+from control.target.subsystems import Workshop
+
+log = logging.getLogger(__name__)
+
+_REGISTRATION_WAIT_SEC = 5
+_SLOWEST_RESTART_SEC = 8
+_HAND_OVER_SEC = 10
+
+
+@dataclass
+class Incarnation:
+    """One run of the target."""
+
+    target: Target
+    reconciler: Reconciler
+    agent: Agent
+    restored: bool = False
+
+
+class Node:
+    def __init__(self, config: Config) -> None:
+        """Blocks until Ceph answers."""
+        self.config = config
+        self.host_name = config.gateway.override_hostname or socket.gethostname()
+        self.name = config.gateway.name or self.host_name
+        self.vault = Vault(config.gateway)
+        self.cluster = Cluster(config)
+        self.bulletin = Bulletin(self.cluster)
+        self.store = Store(self.cluster, self.bulletin)
+        self.rosters = RosterStore(self.cluster, self.bulletin)
+        self.images = Images(self.cluster)
+        self.pins = Pins(self.cluster)
+        self.blocklist = Blocklist(self.cluster)
+        self.key_servers = KeyServers(config.kmip)
+        self.registrations: dict[str, Registration] = {}
+        self.incarnation: Incarnation | None = None
+        self.target_failure = ""
+        self.io_stats_enabled = config.gateway.io_stats_enabled
+        self.monitor_threads = Threads("monitor", 2)
+        # We hold the management port, so an earlier gateway in this seat has ended, and its target with it.
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._seat = f"{boot} {os.stat('/proc/self/ns/net').st_ino} {config.gateway.addr} {config.gateway.port}"
+
+    @property
+    def roster(self) -> Roster:
+        return self.rosters.latest
+
+    @property
+    def group_id(self) -> int:
+        """This gateway's own load balancing group, or 0 before it has first joined."""
+        return self.roster.members[self.name].group_id if self.name in self.roster.members else 0
+
+    def running(self) -> Incarnation:
+        if self.incarnation is None:
+            raise TargetGone
+        return self.incarnation
+
+    def known_groups(self) -> dict[int, str]:
+        """Each load balancing group, with its gateway's location."""
+        groups = {entry.group_id: entry.location for entry in self.registrations.values()}
+        return groups | {member.group_id: member.report.location for member in self.roster.members.values()}
+
+    async def read_registrations(self) -> None:
+        self.registrations = await self.monitor_threads(read_registrations, self.cluster)
+        if self.incarnation:
+            self.incarnation.agent.reporter.registration = self.registrations.get(self.name)
+
+    async def serve(self) -> None:
+        """Keeps a target running. Raises only if the first one cannot start, or another gateway has our name."""
+        await self._await_registration()
+        pause, started = 0.0, False
+        while True:
+            began = asyncio.get_running_loop().time()
+            try:
+                await self._run_incarnation()
+                self.target_failure = "The target ended, or was fenced"
+            except GatewayError as error:
+                if not started and self.incarnation is None:
+                    raise
+                self.target_failure = str(error)
+            self.incarnation, started = None, True
+            log.warning("%s: starting a new one", self.target_failure)
+            await self._leave()
+            short_lived = asyncio.get_running_loop().time() - began < _SLOWEST_RESTART_SEC
+            await asyncio.sleep(pause if short_lived else 0)
+            pause = min(pause + 0.25, _SLOWEST_RESTART_SEC) if short_lived else 0
+
+    async def _await_registration(self) -> None:
+        """cephadm registers a gateway just after starting it, and its ID must not clash with the others'."""
+        await self.read_registrations()
+        known = self.name in (await self.rosters.look()).roster.members
+        for _ in range(_REGISTRATION_WAIT_SEC):
+            if known or self.name in self.registrations or not self.registrations:
+                return
+            await asyncio.sleep(1)
+            await self.read_registrations()
+
+    async def _run_incarnation(self) -> None:
+        async with run_target(self.config, self.io_stats_enabled) as target:
+            clients = Clients(self.config, target)
+            token = secrets.token_hex(8)
+            group_id = await self._join(token, await clients.connect_first())
+            clients.start(lambda address: self._record_client(token, address))
+            await self._start_lease(target, clients.all[0].name, token)
+            # After joining, so that no peer can have stopped waiting for a change that we miss.
+            await self.store.fresh()
+            shop = Workshop(self.config, self.store, target.rpc)
+            reconciler = Reconciler(shop, clients, self.vault, self.key_servers, self.host_name, group_id)
+            agent = Agent(self.name, token, self.rosters, self.blocklist, reconciler)
+            agent.reporter.registration = self.registrations.get(self.name)
+            self.incarnation, self.target_failure = Incarnation(target, reconciler, agent), ""
+            self.bulletin.readers.append(agent.take_hint)
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._restore(self.incarnation))
+                    tasks.create_task(agent.run())
+                    await target.rpc.closed.wait()
+                    raise Fenced
+            except* Fenced:
+                pass
+            finally:
+                self.bulletin.readers.remove(agent.take_hint)
+                reconciler.stop()
+
+    async def _restore(self, incarnation: Incarnation) -> None:
+        await incarnation.reconciler.restore()
+        await self.until_in_place(_HAND_OVER_SEC)
+        incarnation.restored = True
+        log.info("Gateway %s is ready, with load balancing group %d", self.name, self.group_id)
+
+    async def until_in_place(self, timeout_sec: float) -> bool:
+        try:
+            async with asyncio.timeout(timeout_sec):
+                await self.running().agent.until_in_place()
+        except (TimeoutError, TargetGone):
+            return False
+        return True
+
+    async def _join(self, token: str, clients: tuple[str, ...]) -> int:
+        settings = self.config.gateway
+        manager = self.cluster.rados.get_addrs()
+        me = Member(self.name, 0, self.host_name, settings.addr, settings.port, self._seat, manager, token, clients)
+        registered = {name: entry.group_id for name, entry in self.registrations.items()}
+        beside_upstream = await upstream.is_present(self.store.object, self.registrations)
+
+        def join(roster: Roster) -> Roster:
+            roster = membership.join(roster, me, registered, settings.max_gws_in_grp)
+            return membership.yield_to_upstream(roster, set()) if beside_upstream else roster
+
+        return (await self.rosters.amend(join)).members[self.name].group_id
+
+    async def _record_client(self, token: str, address: str) -> None:
+        def record(roster: Roster) -> Roster:
+            me = roster.members.get(self.name)
+            if me is None or me.incarnation != token:
+                raise TargetGone
+            return membership.update(roster, self.name, clients=tuple(dict.fromkeys((*me.clients, address))))
+
+        await self.rosters.amend(record)
+
+    async def _start_lease(self, target: Target, client: str, token: str) -> None:
+        await target.rpc.call(
+            "gateway_lease_start",
+            cluster_name=client,
+            pool_name=self.cluster.pool,
+            object=self.rosters.object.name,
+            guard_key=guard_key(token),
+            guard_value=GUARD_VALUE,
+            beat_key=beat_key(token),
+            period_ms=int(BEAT_SEC * 1000),
+            lease_ms=int(LEASE_SEC * 1000),
+        )
+
+    async def _leave(self) -> None:
+        """Our target has ended: tells the peers so, which saves them waiting for its lease."""
+        try:
+            roster = await self.rosters.amend(lambda roster: membership.bury(roster, self.name, self._seat))
+        except GatewayError as error:
+            log.warning("%s", error)
+            return
+        usurper = roster.members.get(self.name)
+        require(not (usurper and usurper.incarnation), f"Another gateway is running as {self.name}", errno.EEXIST)
+
+    async def hand_over(self) -> None:
+        """Gives the peers all that they can serve."""
+        if self.incarnation:
+            self.incarnation.agent.reporter.stopping = True
+            await self.until_in_place(_HAND_OVER_SEC)
+
+    async def sign_off(self) -> None:
+        """After `serve` was cancelled."""
+        if self.name in self.roster.members and self.roster.members[self.name].seat == self._seat:
+            await self._leave()

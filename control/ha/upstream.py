@@ -1,0 +1,50 @@
+"""Noticing upstream gateways in the group. The monitor gives them every ANA group, so while one runs we serve none."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+
+from control.model.errors import GatewayError
+from control.model.roster import Roster
+from control.model.state import State
+from control.store.ceph import OmapObject
+from control.store.images import Images
+from control.store.monitor import Registration
+
+_SCANS_AT_ONCE = 8
+
+
+async def is_present(state_object: OmapObject, registrations: Mapping[str, Registration]) -> bool:
+    """Only upstream gateways watch the state object, and only they send the monitor beacons."""
+    availability = {registration.availability for registration in registrations.values()}
+    if "AVAILABLE" in availability:
+        return True
+    loop = asyncio.get_running_loop()
+    answers: asyncio.Queue[int | None] = asyncio.Queue()
+    state_object.notify(done=lambda count: loop.call_soon_threadsafe(answers.put_nowait, count))
+    if (count := await answers.get()) is None:
+        # A watcher that does not answer may be slow, unless the monitor has given up on it.
+        return "UNAVAILABLE" not in availability
+    return count > 0
+
+
+async def find_clients(state: State, images: Images) -> set[str]:
+    """The Ceph clients that have one of the group's images open for writing."""
+    pending = [image for scope in state.subsystems() for image in scope.images]
+    found: set[str] = set()
+
+    async def scan() -> None:
+        while pending:
+            with contextlib.suppress(GatewayError):
+                found.update(await images.threads(images.watchers, pending.pop()))
+
+    await asyncio.gather(*(scan() for _ in range(_SCANS_AT_ONCE)))
+    return found
+
+
+def without_ours(clients: set[str], roster: Roster) -> set[str]:
+    ours = [address for member in roster.members.values() for address in (member.manager, *member.clients)]
+    ours += [address for fence in roster.fences for address in fence.clients]
+    # Ceph spells one address in several ways, but its nonce is always last.
+    nonces = {address.strip("[]").rpartition("/")[2] for address in ours}
+    return {address for address in clients if address.rpartition("/")[2] not in nonces}

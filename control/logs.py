@@ -1,0 +1,31 @@
+"""The control plane's log. The target writes to the same standard error."""
+
+import logging
+import logging.handlers
+from pathlib import Path
+
+from control.model.config import LogSection
+
+LOGGER = logging.getLogger("control")
+
+_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format=_FORMAT)
+
+
+def configure(config: LogSection, gateway_name: str) -> None:
+    LOGGER.setLevel(config.log_level)
+    if not config.log_files_enabled:
+        return
+    path = Path(config.log_directory, f"nvmeof-{gateway_name}", "nvmeof-log")
+    size = config.max_log_file_size_in_mb << 20 if config.log_files_rotation_enabled else 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handler = logging.handlers.RotatingFileHandler(path, maxBytes=size, backupCount=config.max_log_files_count)
+    except OSError as error:
+        LOGGER.warning("Logging to standard error only: %s", error)
+        return
+    handler.setFormatter(logging.Formatter(_FORMAT))
+    LOGGER.addHandler(handler)
