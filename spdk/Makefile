@@ -1,0 +1,45 @@
+# Builds build/nvmf_tgt against a built SPDK tree to which patches/ has been applied.
+SPDK_DIR ?= /spdk
+BUILD ?= build
+# For instance SANITIZE=address,undefined, with a BUILD folder of its own.
+SANITIZE ?=
+
+SOURCES := main.c $(filter-out %_test.c %_fuzz.c,$(wildcard util/*.c bdev/*.c nvmf/*.c direct/*.c direct/*.cc))
+OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
+
+PKG_CONFIG := PKG_CONFIG_PATH=$(SPDK_DIR)/build/lib/pkgconfig pkg-config
+SPDK_PACKAGES := spdk_event spdk_event_nvmf spdk_env_dpdk spdk_sock_posix spdk_bdev_null
+SPDK_LIBS := $(shell $(PKG_CONFIG) --libs $(SPDK_PACKAGES))
+SYSTEM_LIBS := $(shell $(PKG_CONFIG) --libs --static spdk_syslibs)
+
+CPPFLAGS += -D_GNU_SOURCE -I. -isystem $(SPDK_DIR)/include -isystem $(SPDK_DIR)/lib -MMD -MP
+COMMON_FLAGS := -O2 -g -pthread -fno-strict-aliasing -fstack-protector-strong -Wall -Wextra -Werror \
+	-Wno-unused-parameter -Wno-missing-field-initializers $(if $(SANITIZE),-fsanitize=$(SANITIZE))
+CFLAGS += -std=gnu11 -Wmissing-prototypes -Wshadow $(COMMON_FLAGS)
+CXXFLAGS += -std=gnu++20 $(COMMON_FLAGS)
+LDFLAGS += -L$(SPDK_DIR)/build/libvfio-user/usr/local/lib
+LDLIBS += -lrbd -lrados $(if $(SANITIZE),,-lmimalloc)
+
+all: $(BUILD)/nvmf_tgt
+
+-include direct/build.mk
+
+# SPDK's modules register themselves from constructors, so nothing refers to them by name.
+$(BUILD)/nvmf_tgt: $(OBJECTS) $(wildcard $(SPDK_DIR)/build/lib/*.a)
+	$(CXX) $(COMMON_FLAGS) $(LDFLAGS) -Wl,-z,relro,-z,now,-z,noexecstack -o $@ $(OBJECTS) \
+		-Wl,--no-as-needed $(LDLIBS) -Wl,--as-needed \
+		-Wl,--whole-archive,-Bstatic $(SPDK_LIBS) -Wl,--no-whole-archive,-Bdynamic $(SYSTEM_LIBS)
+
+$(BUILD)/%.c.o: %.c
+	@mkdir -p $(@D)
+	$(CC) $(CPPFLAGS) $(CFLAGS) -c -o $@ $<
+
+$(BUILD)/%.cc.o: %.cc
+	@mkdir -p $(@D)
+	$(CXX) $(CPPFLAGS) $(CXXFLAGS) -c -o $@ $<
+
+clean:
+	rm -rf $(BUILD)
+
+.PHONY: all clean
+-include $(OBJECTS:.o=.d)
