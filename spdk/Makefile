@@ -8,8 +8,11 @@ SOURCES := main.c $(filter-out %_test.c %_fuzz.c,$(wildcard util/*.c bdev/*.c nv
 OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
 
 PKG_CONFIG := PKG_CONFIG_PATH=$(SPDK_DIR)/build/lib/pkgconfig pkg-config
-SPDK_PACKAGES := spdk_event spdk_event_nvmf spdk_env_dpdk spdk_sock_posix spdk_bdev_null
-SPDK_LIBS := $(shell $(PKG_CONFIG) --libs $(SPDK_PACKAGES))
+# Named one by one: SPDK's packages would bring in every module, its own RBD one included.
+SPDK_MODULES := event_nvmf event_scheduler event_bdev event_accel event_vmd event_sock event_iobuf event_keyring event \
+	nvmf nvme vfio_user rdma_provider rdma_utils bdev bdev_null notify accel dma vmd sock sock_posix keyring init \
+	thread trace rpc jsonrpc json util log
+SPDK_LIBS := $(SPDK_MODULES:%=-lspdk_%) $(filter-out $(SPDK_MODULES:%=-lspdk_%),$(shell $(PKG_CONFIG) --libs spdk_env_dpdk))
 SYSTEM_LIBS := $(shell $(PKG_CONFIG) --libs --static spdk_syslibs)
 
 CPPFLAGS += -D_GNU_SOURCE -I. -isystem $(SPDK_DIR)/include -isystem $(SPDK_DIR)/lib -MMD -MP

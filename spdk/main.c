@@ -27,7 +27,7 @@ int main(int argc, char **argv)
     opts.num_entries = 0;
     opts.no_pci = true;
 
-    spdk_app_parse_args_rvals_t parsed = spdk_app_parse_args(argc, argv, &opts, "", NULL, NULL, NULL);
+    spdk_app_parse_args_rvals_t parsed = spdk_app_parse_args(argc, argv, &opts, NULL, NULL, NULL, NULL);
     if (parsed != SPDK_APP_PARSE_ARGS_SUCCESS)
         return parsed == SPDK_APP_PARSE_ARGS_HELP ? EXIT_SUCCESS : EXIT_FAILURE;
 

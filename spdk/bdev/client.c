@@ -99,7 +99,8 @@ static int connect_client(struct job *job)
     if (rc < 0)
         return job_fail(job, rc, "Cannot create a Ceph client");
     rc = configure(call);
-    if (rc == 0 && ((rc = rados_connect(client->rados)) < 0 || (rc = rados_getaddrs(client->rados, &call->address)) < 0))
+    if (rc == 0 &&
+        ((rc = rados_connect(client->rados)) < 0 || (rc = rados_getaddrs(client->rados, &call->address)) < 0))
         job_fail(job, rc, "Cannot connect to Ceph as client.%s", client->user_id);
     if (rc < 0)
         rados_shutdown(client->rados);

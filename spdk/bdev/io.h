@@ -35,7 +35,11 @@ struct rbd_io {
 
     /* librbd.c */
     struct letter completion;
-    enum { RBD_STEP_MAIN, RBD_STEP_WRITE_COPY, RBD_STEP_FLUSH } step;
+    enum {
+        RBD_STEP_MAIN,
+        RBD_STEP_WRITE_COPY,
+        RBD_STEP_FLUSH
+    } step;
     int result;
     uint64_t zeroed;
     void *scratch;

@@ -33,7 +33,8 @@ static struct rbd_image *decode_image(struct spdk_jsonrpc_request *request, cons
                                       const struct spdk_json_object_decoder *decoders, size_t count,
                                       struct image_params *p)
 {
-    struct rbd_image *image = rpc_decode_fields(request, params, decoders, count, p) ? find_image(request, p->name) : NULL;
+    struct rbd_image *image =
+        rpc_decode_fields(request, params, decoders, count, p) ? find_image(request, p->name) : NULL;
 
     free(p->name);
     return image;
