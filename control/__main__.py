@@ -12,12 +12,15 @@ from control.model.errors import GatewayError
 
 
 def _read_config(path: Path) -> Config:
+    # cephadm rewrites the file itself at every deployment, but can mount others beside it.
+    paths = [path, *sorted(Path(f"{path}.d").glob("*.conf"))]
+    where = ", ".join(map(str, paths))
     try:
-        config, unknown = parse_config(path.read_text(encoding="utf-8-sig"))
+        config, unknown = parse_config(*(each.read_text(encoding="utf-8-sig") for each in paths))
     except (OSError, UnicodeDecodeError, GatewayError) as error:
-        raise SystemExit(f"{path}: {error}") from None
+        raise SystemExit(f"{where}: {error}") from None
     for key in unknown:
-        logs.LOGGER.warning("%s: ignoring the unknown key %s", path, key)
+        logs.LOGGER.warning("%s: ignoring the unknown key %s", where, key)
     return config
 
 

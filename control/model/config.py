@@ -106,6 +106,7 @@ class SpdkSection(Struct, frozen=True):
     flat_bdevs_per_cluster: Amount = 0
     cluster_connections: Amount = 0
     librbd_core_mask: str = ""
+    ceph_client_options: JsonObject = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(
@@ -120,6 +121,11 @@ class SpdkSection(Struct, frozen=True):
             return shlex.split(self.tgt_cmd_extra_args)
         except ValueError as error:
             raise GatewayError(errno.EINVAL, f"tgt_cmd_extra_args: {error}") from None
+
+    def client_options(self) -> dict[str, str]:
+        """As Ceph spells them."""
+        options = self.ceph_client_options
+        return {name: value if isinstance(value, str) else json.dumps(value) for name, value in options.items()}
 
     def librbd_cpus(self) -> list[int]:
         return parse_cpus("librbd_core_mask", self.librbd_core_mask) if self.librbd_core_mask else []
@@ -169,12 +175,13 @@ def parse_cpus(what: str, text: str) -> list[int]:
     return sorted(cpus)
 
 
-def parse_config(text: str) -> tuple[Config, list[str]]:
-    """Returns the configuration, and the unknown keys that were ignored."""
+def parse_config(*texts: str) -> tuple[Config, list[str]]:
+    """Returns the configuration, and the unknown keys that were ignored. A later text's keys win."""
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
     try:
         # Without indentation, an indented key cannot pass for the rest of the value above it.
-        parser.read_file((line.strip() for line in _logical_lines(text)), "the file")
+        for text in texts:
+            parser.read_file((line.strip() for line in _logical_lines(text)), "the file")
     except configparser.Error as error:
         raise GatewayError(errno.EINVAL, str(error)) from None
     section_types = {entry.encode_name: entry.type for entry in msgspec.structs.fields(Config)}

@@ -80,7 +80,7 @@ class Clients:
             name=client.name,
             user_id=ceph.id,
             config_file=ceph.config_file,
-            options=tuning.client_options,
+            options=tuning.client_options | self._config.spdk.client_options(),
             **pinning,
         )
         client.address = answer["address"]
