@@ -106,7 +106,12 @@ RUN ln -s /opt/upstream/bin/upstream-* /usr/local/bin/ && ln -s /bin/true /usr/b
 ENV PATH=/opt/nvmeof/bin:$PATH
 WORKDIR /src
 
+FROM spdk-stock AS initiator
+COPY perf/spread/ /spread/
+RUN make -s -C /spread && strip -o /usr/local/bin/nvme_spread /spread/nvme_spread
+
 FROM lab-tools AS lab-base
+COPY --from=initiator /usr/local/bin/nvme_spread /usr/local/bin/
 COPY --from=dev-env /opt/nvmeof /opt/nvmeof
 
 FROM lab-base AS lab

@@ -54,6 +54,9 @@ def _parser() -> Parser:
     osd.add_argument("index", type=int, metavar="I")
     osd.add_argument("action", choices=DAEMON_ACTIONS)
     commands.add_parser("mon", help="act on the monitor").add_argument("action", choices=DAEMON_ACTIONS)
+    spawn = commands.add_parser("spawn", help="start a daemon as a host, with its output in log/NAME.out")
+    spawn.add_argument("name", metavar="NAME")
+    spawn.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     commands.add_parser("guest-off", help="cut the guest's power")
     for name, purpose in PROGRAMS.items():
         commands.add_parser(name, help=purpose)
@@ -115,6 +118,8 @@ def execute(arguments: list[str]) -> object:
             ceph.act("osd", str(options.index), options.action)
         case "mon":
             ceph.act("mon", "a", options.action)
+        case "spawn":
+            HOSTS.spawn(options.name, *options.words)
         case "guest-off":
             guest.power_off()
     return None

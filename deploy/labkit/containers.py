@@ -104,9 +104,9 @@ class Container:
         return ["nsenter", f"--target={pid}", *namespaces, "/usr/bin/env", "-i", *environment]
 
     def spawn(self, log_name: str, *command: str) -> None:
-        """Starts a daemon inside, as a child of the container's first process."""
-        script = f'"$@" </dev/null >>/lab/log/{log_name}.out 2>&1 &'
-        run(*self.enter(), "setsid", "sh", "-c", script, "sh", *command)
+        """Starts a daemon inside. It goes through the engine, to join the container's control group."""
+        script = '"$@" </dev/null >>"/lab/log/$0.out" 2>&1 &'
+        run(engine(), "exec", self.name, "setsid", "sh", "-c", script, log_name, *command)
 
     def ip(self, *commands: str) -> None:
         """Runs `ip` commands in its network namespace."""

@@ -190,9 +190,11 @@ class Lab:
         """Waits until a gateway reports the namespace optimized, and returns it."""
 
         def serves(gateway):
-            with contextlib.suppress(OSError, NvmeError):
-                with Controller(gateway.addr, export.nqn, io_queues=0, timeout_s=2) as controller:
-                    return controller.ana_states().get(export.nsid) == Ana.OPTIMIZED
+            with (
+                contextlib.suppress(OSError, NvmeError),
+                Controller(gateway.addr, export.nqn, io_queues=0, timeout_s=2) as controller,
+            ):
+                return controller.ana_states().get(export.nsid) == Ana.OPTIMIZED
             return False
 
         return wait_for(lambda: next(filter(serves, among or export.gateways), None), f"a path to {export.image}")

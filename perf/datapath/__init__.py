@@ -1,0 +1,1 @@
+"""The data path benchmark behind perf/bench."""

@@ -1,0 +1,105 @@
+"""Runs ours and its peers in turn, on the same Ceph, CPUs and initiator."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import psutil
+
+from support.commands import lab_command
+from support.lab import Lab
+
+from . import report, sides
+from .measure import Method, applies, measure
+from .workloads import SUITES, WORKLOADS, Workload
+
+
+def _names(known: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        if unknown := [name for name in text.split(",") if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return list(dict.fromkeys(text.split(",")))
+
+    return parse
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="perf/bench", description=__doc__)
+    add = parser.add_argument
+    add("--quick", action="store_true", help="3 rounds of 3 s, in place of 5 rounds of 5 s")
+    add("--json", action="store_true", help="print the medians as JSON")
+    add("--workloads", type=_names([*SUITES, *WORKLOADS]), default=["main"], help=f"names, or of {', '.join(SUITES)}")
+    add("--sides", type=_names(sides.SIDES), default=["ours", "stock", "tuned"], help=f"of {', '.join(sides.SIDES)}")
+    add("--rounds", type=_positive)
+    add("--seconds", type=_positive, help="of each run, after a second's warm-up")
+    add("--cores", type=_positive, default=1, help="for the side under test; Ceph and the initiator get the rest")
+    add("--osds", type=_positive, default=1)
+    add("--store", choices=["memstore", "bluestore"], default="memstore")
+    add("--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="a setting for our gateway")
+    add("--profile", action="store_true", help="print where each run's CPU time goes")
+    add("--output", default="perf/results/bench", metavar="STEM", help="in the checkout, for .json, .md and .png")
+    options = parser.parse_args()
+    options.rounds = options.rounds or (3 if options.quick else 5)
+    options.seconds = options.seconds or (3 if options.quick else 5)
+    if options.cores >= len(os.sched_getaffinity(0)):
+        parser.error("Ceph and the initiator need a CPU besides those of --cores")
+    if not all("=" in setting for setting in options.set):
+        parser.error("--set takes SECTION.KEY=VALUE")
+    return options
+
+
+def _confine_ceph(cpus: list[int]) -> None:
+    for pid in lab_command("env", "--details")["processes"]:
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            for thread in psutil.Process(int(pid)).threads():
+                os.sched_setaffinity(thread.id, cpus)
+
+
+def _run_suite(lab: Lab, workloads: list[Workload], options: argparse.Namespace, cpus: list[int]) -> report.Results:
+    own_cpus, other_cpus = cpus[: options.cores], cpus[options.cores :]
+    lab.disturb_cluster()  # Each suite gets a new one, and so does whatever uses the lab next.
+    lab.reset(gateways=0, osds=options.osds, store=options.store)
+    lab.disturb_cluster()
+    config = dict(setting.split("=", 1) for setting in options.set)
+    started = [sides.start(lab, name, own_cpus, config) for name in options.sides]
+    _confine_ceph(other_cpus)
+    method = Method(options.seconds, other_cpus[-1], options.profile)
+    results: report.Results = {}
+    for turn in range(options.rounds):
+        first = turn % len(started)
+        for workload in workloads:
+            for side in started[first:] + started[:first]:
+                if not applies(side, workload):
+                    continue
+                sample = measure(side, workload, method)
+                results.setdefault(workload.name, {}).setdefault(side.name, []).append(sample)
+                figures = f"{sample.iops:9,.0f} IOPS {sample.cpu_us:7.1f} µs {sample.cores:6.3f} cores"
+                print(f"{turn + 1}/{options.rounds} {workload.name:24} {side.name:12} {figures}", file=sys.stderr)
+    for gateway in lab.gateways:
+        gateway.kill()
+    return results
+
+
+def main() -> None:
+    options = _options()
+    cpus = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cpus[options.cores :])
+    results: report.Results = {}
+    with contextlib.closing(Lab()) as lab:
+        for name, suite in SUITES.items():
+            if chosen := [each for each in suite if {name, each.name} & set(options.workloads)]:
+                results |= _run_suite(lab, chosen, options, cpus)
+    print(report.summary(results) if options.json else report.table(results))
+    report.save(results, vars(options), Path(options.output))
+
+
+main()

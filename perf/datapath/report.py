@@ -1,0 +1,84 @@
+"""Medians, spreads and ratios, as a table, a file and a chart."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+
+from .measure import Sample
+
+Results = dict[str, dict[str, list[Sample]]]  # By workload, then by side.
+COLORS = {"ours": "#1b7f5c", "ours-librbd": "#8fc9b3", "stock": "#9a9a9a", "tuned": "#3f6fb5", "fio-rbd": "#d9a441"}
+
+
+def _median(samples: list[Sample], figure: str) -> float:
+    return float(median(getattr(sample, figure) for sample in samples))
+
+
+def _with_spread(samples: list[Sample], figure: str, decimals: int) -> str:
+    values = [getattr(sample, figure) for sample in samples]
+    return f"{median(values):,.{decimals}f} ±{50 * (max(values) - min(values)) / (median(values) or 1):.0f}%"
+
+
+def summary(results: Results) -> str:
+    figures = {
+        workload: {
+            side: {figure: round(_median(samples, figure), 2) for figure in ("iops", "cpu_us")}
+            for side, samples in sides.items()
+        }
+        for workload, sides in results.items()
+    }
+    return json.dumps({"workloads": figures}, indent=2)
+
+
+def _rows(results: Results) -> Iterator[list[str]]:
+    yield ["Workload", "Side", "IOPS", "CPU µs per I/O", "Cores", "Threads", "Ours: IOPS", "Ours: I/O per CPU"]
+    for workload, sides in results.items():
+        ours = sides.get("ours")
+        for side, samples in sides.items():
+            busy = bool(samples[0].iops)
+            figures = [_with_spread(samples, "iops", 0), _with_spread(samples, "cpu_us", 1)] if busy else ["", ""]
+            ratios = ["", ""]
+            if ours and busy and side != "ours":
+                ratios[0] = f"{_median(ours, 'iops') / _median(samples, 'iops'):.2f}x"
+                ratios[1] = f"{_median(samples, 'cpu_us') / _median(ours, 'cpu_us'):.2f}x"
+            # Threads are the first round's, before the images of later workloads were opened.
+            yield [workload, side, *figures, f"{_median(samples, 'cores'):.3f}", str(samples[0].threads), *ratios]
+
+
+def table(results: Results) -> str:
+    rows = list(_rows(results))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def _draw(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure  # Takes a second to import.
+
+    figure = Figure(figsize=(11, 0.9 + 0.85 * len(results)), layout="constrained")
+    panels = figure.subplots(len(results), 2, squeeze=False)
+    for row, (workload, sides) in zip(panels, results.items(), strict=True):
+        for panel, name, style in zip(row, ("cpu_us", "iops"), ("{:,.1f}", "{:,.0f}"), strict=True):
+            values = [[getattr(sample, name) for sample in samples] for samples in sides.values()]
+            spread = [[median(each) - min(each) for each in values], [max(each) - median(each) for each in values]]
+            colors = [COLORS[side] for side in sides]
+            bars = panel.barh(list(sides), list(map(median, values)), xerr=spread, color=colors, ecolor="#444")
+            panel.bar_label(bars, fmt=style, padding=4, fontsize=8)
+            panel.set(xticks=[], xmargin=0.15, frame_on=False)
+            panel.tick_params(length=0, labelsize=8)
+            panel.invert_yaxis()
+        row[0].set_ylabel(workload, rotation=0, ha="right", va="center", labelpad=12)
+    panels[0][0].set_title("Gateway CPU per I/O in µs (less is better)", loc="left")
+    panels[0][1].set_title("IOPS (more is better)", loc="left")
+    figure.savefig(path, dpi=100)
+
+
+def save(results: Results, settings: dict[str, object], stem: Path) -> None:
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    stem.with_suffix(".json").write_text(json.dumps({"settings": settings, "samples": results}, default=asdict))
+    stem.with_suffix(".md").write_text(table(results) + "\n")
+    busy = {workload: sides for workload, sides in results.items() if next(iter(sides.values()))[0].iops}
+    if busy:
+        _draw(busy, stem.with_suffix(".png"))

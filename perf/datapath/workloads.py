@@ -1,0 +1,106 @@
+"""What is measured, and the images that it runs on."""
+
+import random
+from collections import deque
+from dataclasses import dataclass
+
+import rados
+import rbd
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The images of one subsystem."""
+
+    name: str
+    count: int = 1
+    total_bytes: int = GIB
+    filled: bool = True
+    cloned: bool = False
+    single_use: bool = False  # A run changes what the next one would measure.
+
+    def create(self, ioctx: rados.Ioctx, prefix: str) -> list[str]:
+        names = [f"{prefix}-{self.name}-{index}" for index in range(self.count)]
+        size = self.total_bytes // self.count
+        for name in names:
+            if not self.cloned:
+                _create_image(ioctx, name, size, self.filled)
+                continue
+            if "parent" not in rbd.RBD().list(ioctx):
+                _create_image(ioctx, "parent", size, filled=True)
+                with rbd.Image(ioctx, "parent") as parent:
+                    parent.create_snap("base")
+                    parent.protect_snap("base")
+            rbd.RBD().clone(ioctx, "parent", "base", ioctx, name)
+        return names
+
+
+def _create_image(ioctx: rados.Ioctx, name: str, size: int, filled: bool) -> None:
+    rbd.RBD().create(ioctx, name, size)
+    if not filled:
+        return
+    data = random.Random(0).randbytes(4 * MIB)
+    with rbd.Image(ioctx, name) as image:
+        in_flight = deque[rbd.Completion]()
+        for offset in range(0, size, len(data)):
+            in_flight.append(image.aio_write(data, offset, None))
+            if len(in_flight) > 4:
+                _finish(in_flight.popleft())
+        for write in in_flight:
+            _finish(write)
+
+
+def _finish(write: rbd.Completion) -> None:
+    write.wait_for_complete_and_cb()
+    if write.get_return_value() < 0:
+        raise OSError(-write.get_return_value(), "filling an image failed")
+
+
+FILLED = Layout("filled")
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    pattern: str
+    io_bytes: int
+    depth: int = 128
+    layout: Layout = FILLED
+    digests: bool = False
+    one_queue: bool = False  # Spread over the namespaces by nvme_spread.
+
+
+def _both(size_name: str, io_bytes: int, depth: int = 128, order: str = "rand") -> list[Workload]:
+    return [Workload(f"{size_name}-{order}{verb}", order + verb, io_bytes, depth) for verb in ("read", "write")]
+
+
+SUITES = {
+    "main": [
+        *_both("4k", 4 * KIB),
+        *_both("16k", 16 * KIB),
+        *_both("1m", MIB, 16, order=""),
+        Workload("16k-randread-qd1", "randread", 16 * KIB, 1),
+    ],
+    "other": [
+        *_both("512b", 512),
+        *_both("64k", 64 * KIB, 64),
+        *_both("128k", 128 * KIB, 32),
+        *_both("4k", 4 * KIB, order=""),
+        Workload("4k-70-30", "randrw", 4 * KIB),
+        Workload("16k-randwrite-qd1", "randwrite", 16 * KIB, 1),
+        Workload("16k-randread-digests", "randread", 16 * KIB, digests=True),
+        Workload("16k-randwrite-digests", "randwrite", 16 * KIB, digests=True),
+        Workload("4k-randwrite-empty", "randwrite", 4 * KIB, layout=Layout("empty", 1, 20 * GIB, False, False, True)),
+        Workload("4k-randread-clone", "randread", 4 * KIB, layout=Layout("clone", cloned=True)),
+        Workload("4k-randwrite-clone", "randwrite", 4 * KIB, layout=Layout("copy", cloned=True, single_use=True)),
+    ],
+    "images": [
+        Workload(f"4k-{pattern}-{count}-images", pattern, 4 * KIB, layout=Layout(f"of{count}", count), one_queue=True)
+        for count in (1, 64, 256)
+        for pattern in ("randread", "randwrite")
+    ],
+    "idle": [Workload("idle-100-images", "idle", 0, layout=Layout("idle", 100, 100 * GIB, filled=False))],
+}
+WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite}
