@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 import psutil
-
 from support.commands import lab_command
 from support.lab import Lab
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-
 from support.commands import lab_command, run
 
 from .sides import TUNED_CLIENT, TUNED_PREFIX, Side, Target
@@ -91,7 +90,7 @@ def _through_target(side: Target, workload: Workload, method: Method) -> Sample:
         return Sample(0, *_observe(pids, method))
     # The initiator spins, so it gets only the time that the OSD leaves on their core.
     # That policy holds within one control group alone, so it runs in Ceph's container.
-    command = ["timeout", str(method.seconds + 120), "chrt", "--idle", "0", "stdbuf", "-oL"]
+    command = ["timeout", "-sKILL", str(method.seconds + 30), "chrt", "--idle", "0", "stdbuf", "-oL"]
     command += _initiator(side, workload, method)
     INITIATOR_OUTPUT.unlink(missing_ok=True)
     os.mkfifo(INITIATOR_OUTPUT)

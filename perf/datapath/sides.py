@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import rbd
-
 from support.lab import Lab
 from support.nvme import Ana, Controller
 from support.waiting import wait_for
@@ -114,6 +113,8 @@ class Stock(Target):
         self.opened = 0
         target = ["/opt/stock/nvmf_tgt", "--wait-for-rpc", "-u", "-r", SOCKET, "--no-huge", "-s", "4096"]
         self.launch({}, "lab-tools", [*self.prefix, *target, "-m", f"[{self.cpus}]", *self.flags])
+        # A veth copies zero-copy sends anyway, so here they would only cost the peer more.
+        self.gateway.spdk("sock_impl_set_options", impl_name="posix", enable_zerocopy_send_server=False)
         self.initialize()
         self.gateway.pause()
 

@@ -1,0 +1,1 @@
+"""Seeded rounds of faults under checked I/O: see docs/lab.md."""
