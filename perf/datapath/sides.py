@@ -3,7 +3,7 @@
 import contextlib
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import rbd
 from support.lab import Lab
@@ -132,7 +132,7 @@ class Stock(Target):
         return name
 
     def attach(self, nqn: str, images: list[str]) -> None:
-        call = self.gateway.spdk
+        call: Callable[..., object] = self.gateway.spdk
         call("nvmf_create_subsystem", nqn=nqn, allow_any_host=True, ana_reporting=True, max_namespaces=512)
         for image in images:
             source = {"cluster_name": self._next_client(), "pool_name": self.lab.pool, "rbd_name": image}
