@@ -122,6 +122,8 @@ RUN apt-install clang-format shellcheck
 ENV PATH=/opt/nvmeof/bin:$PATH
 
 FROM runtime AS gateway-base
+# SPDK does not start without the configuration file that this package holds.
+RUN apt-install openssl
 COPY --from=gateway-env /opt/nvmeof /opt/nvmeof
 LABEL io.ceph.version=1.8.2
 ENV PATH=/opt/nvmeof/bin:$PATH
