@@ -217,6 +217,9 @@ def _read_mapping(node: yaml.Node, shape: Mapping, name: str) -> Entry:
     for key, value in _pairs(node, shape, name).items():
         if not _is_null(value):
             entry[key] = _read(value, shape.fields[key], key)
+        elif not isinstance(shape.fields[key], list):
+            # A template that failed to fill in a key or a mask must not yield an open host or namespace.
+            _fail(value, f"`{key}` has no value: give one, or remove the line")
     for key in shape.required:
         if key not in entry:
             _fail(node, f"{name} lacks `{key}`")

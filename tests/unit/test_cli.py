@@ -131,6 +131,7 @@ def test_yaml_values_stay_as_written(load, tmp_path, encoding):
         ("subsystems:\n", "lacks `subsystems`"),
         ("subsystems: []\n---\nsubsystems: []\n", "line 2"),
         ("subsystems: [{nqn: disk1}]", "line 1: nqn"),
+        (subsystem("dhchap_key:"), "line 3: `dhchap_key` has no value"),
         (subsystem("hosts: [*]"), "quotes"),
         (subsystem("namespace: []"), "line 3: an entry of subsystems has no key `namespace`; try namespaces"),
         (subsystem(f"nqn: {NQN}"), "twice"),
