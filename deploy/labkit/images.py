@@ -17,13 +17,18 @@ from .machine import CHECKOUT, HOME, NAME, LabError, engine, install, run, say
 
 BASE = "localhost/debian:forky"
 CA_BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
-REFERENCE = re.compile(r"(?<=^FROM )[a-z-]+|(?<=--from=)[a-z-]+", re.MULTILINE)
+REFERENCE = re.compile(r"(?<=^FROM )[a-z][a-z-]*|(?<=--from=)[a-z-]+", re.MULTILINE)
+
+
+def split_stages(dockerfile: str) -> dict[str, str]:
+    text = re.sub(r"(?m)^\s*(#.*)?\n", "", dockerfile)
+    return {stage.splitlines()[0].split()[-1]: stage for stage in re.split(r"(?m)^(?=FROM )", text)[1:]}
 
 
 @functools.cache
-def _stages() -> dict[str, str]:
-    text = re.sub(r"(?m)^\s*(#.*)?\n", "", (CHECKOUT / "Dockerfile").read_text())
-    return {stage.splitlines()[0].split()[-1]: stage for stage in re.split(r"(?m)^(?=FROM )", text)[1:]}
+def stages() -> dict[str, str]:
+    """By name. The arm64 build adds to them."""
+    return split_stages((CHECKOUT / "Dockerfile").read_text())
 
 
 def _inputs(stage: str) -> list[Path]:
@@ -38,17 +43,17 @@ def _inputs(stage: str) -> list[Path]:
 
 @functools.cache
 def _hashed_tag(name: str) -> str:
-    if name not in _stages():
-        raise LabError(f"the Dockerfile has no stage {name!r}; it has {', '.join(_stages())}")
+    if name not in stages():
+        raise LabError(f"the Dockerfile has no stage {name!r}; it has {', '.join(stages())}")
     digest = hashlib.sha256(_resolved(name).encode())
-    for path in _inputs(_stages()[name]):
+    for path in _inputs(stages()[name]):
         digest.update(f"{path.relative_to(CHECKOUT)} {path.stat().st_size}\n".encode() + path.read_bytes())
     return f"localhost/nvmeof-{name}:in-{digest.hexdigest()[:16]}"
 
 
 def _resolved(name: str) -> str:
     """The stage as a Dockerfile of its own."""
-    return REFERENCE.sub(lambda parent: _hashed_tag(parent[0]), _stages()[name]).replace("${BASE}", BASE)
+    return REFERENCE.sub(lambda parent: _hashed_tag(parent[0]), stages()[name]).replace("${BASE}", BASE)
 
 
 def _list() -> dict[str, str]:
@@ -107,7 +112,7 @@ def _build_stage(name: str, tag: str) -> None:
 
 def _cheap(name: str) -> bool:
     """Whether a stage holds the project's own code, and so changes with every edit."""
-    stage = _stages()[name]
+    stage = stages()[name]
     return bool(re.search(r"(?m)^COPY (control|spdk)/ ", stage)) or any(map(_cheap, REFERENCE.findall(stage)))
 
 
@@ -115,7 +120,7 @@ def remove_unused(own: bool = False) -> None:
     """Drops images of the project's own code that no lab names any more, or with `own`, no other lab."""
     present = _list()
     named = {image for tag, image in present.items() if ":in-" not in tag and not (own and tag.endswith(f":{NAME}"))}
-    prefixes = tuple(f"localhost/nvmeof-{name}:" for name in _stages() if _cheap(name))
+    prefixes = tuple(f"localhost/nvmeof-{name}:" for name in stages() if _cheap(name))
     unused = [tag for tag, image in present.items() if tag.startswith(prefixes) and image not in named]
     if unused:
         run(engine(), "rmi", *unused, check=False)
@@ -129,11 +134,11 @@ def build(name: str) -> str:
         if _present()[tag] != _present().get(f"localhost/nvmeof-{name}:{NAME}"):
             run(engine(), "tag", tag, f"localhost/nvmeof-{name}:{NAME}")
         return tag
-    for parent in REFERENCE.findall(_stages()[name]):
+    for parent in REFERENCE.findall(stages()[name]):
         build(parent)
     with (HOME / f"build-{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Another lab may be building the same thing.
-        if "${BASE}" in _stages()[name] and BASE not in _list():
+        if "${BASE}" in stages()[name] and BASE not in _list():
             _make_base()
         _build_stage(name, tag)
     return tag
