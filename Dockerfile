@@ -111,6 +111,7 @@ COPY perf/spread/ /spread/
 RUN make -s -C /spread && strip -o /usr/local/bin/nvme_spread /spread/nvme_spread
 
 FROM lab-tools AS lab-base
+RUN apt-install mount
 COPY --from=initiator /usr/local/bin/nvme_spread /usr/local/bin/
 COPY --from=dev-env /opt/nvmeof /opt/nvmeof
 
