@@ -3,8 +3,9 @@
 import asyncio
 import errno
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import grpc
@@ -24,6 +25,9 @@ _HANDLER_MODULES = (connections, gateway, hosts, listeners, namespaces, operatio
 _READS = ("get_", "list_", "show_", "namespace_get_")
 # Requests may hold keys, so only these fields are logged.
 _LOGGED_FIELDS = {"subsystem_nqn", "nqn", "nsid", "host_nqn", "rbd_pool_name", "rbd_image_name", "traddr", "trsvcid"}
+_LOGGED_FIELDS |= {"volume", "front_end"}
+
+_Handler = Callable[[Any, Any], Awaitable[Any]]
 
 
 class ApiServer:
@@ -43,11 +47,15 @@ class ApiServer:
             raise GatewayError(errno.EADDRINUSE, f"Cannot serve on {address}: {cause}") from None
 
     async def start(self, node: Node) -> None:
-        for module in (gateway_pb2, operations_pb2):
+        await self.serve((gateway_pb2, operations_pb2), calls.HANDLERS, node)
+
+    async def serve(self, modules: Iterable[ModuleType], handlers: Mapping[str, _Handler], node: object) -> None:
+        """Each method of the modules' services goes to the handler of its name, with `node` and the request."""
+        for module in modules:
             for service in module.DESCRIPTOR.services_by_name.values():
                 methods: dict[str, Any] = {
                     method.name: grpc.unary_unary_rpc_method_handler(
-                        self._behaviour(node, method.name, GetMessageClass(method.output_type)),
+                        self._behaviour(handlers[method.name], node, method.name, GetMessageClass(method.output_type)),
                         GetMessageClass(method.input_type).FromString,
                         lambda reply: reply.SerializeToString(),
                     )
@@ -58,9 +66,7 @@ class ApiServer:
                 )
         await self._server.start()
 
-    def _behaviour(self, node: Node, method: str, reply_type: Any) -> Callable[[Any, Any], Awaitable[Any]]:
-        handler = calls.HANDLERS[method]
-
+    def _behaviour(self, handler: _Handler, node: object, method: str, reply_type: Any) -> _Handler:
         async def answer(request: Any) -> Any:
             try:
                 return await handler(node, request)

@@ -131,6 +131,31 @@ class SpdkSection(Struct, frozen=True):
         return parse_cpus("librbd_core_mask", self.librbd_core_mask) if self.librbd_core_mask else []
 
 
+class NicSection(Struct, frozen=True):
+    """For the SmartNIC agent, in place of [gateway]: see docs/smartnic.md."""
+
+    addr: str = "127.0.0.1"
+    port: Port = 5500
+    enable_auth: bool = False
+    enable_prometheus_exporter: bool = True
+    prometheus_exporter_ssl: bool = False
+    prometheus_port: Port = 10009
+    host_nqn: str = ""
+    state_dir: str = "/var/lib/nvmeof-nic"
+    run_dir: str = "/run/nvmeof-nic"
+    key_dir: str = "/etc/nvmeof-nic/keys"
+    kmip_servers: str = ""
+    tgt_path: str = "/usr/local/bin/nic_tgt"
+    start_spdk: bool = True
+    poll_us: Amount = 2000
+    snap_socket: str = ""
+    snap_nqn: str = "nqn.2022-10.io.nvda.nvme:0"
+    snap_relay_port: Port = 4429
+
+    def __post_init__(self) -> None:
+        parse_address(self.addr)
+
+
 class Config(Struct, frozen=True, rename={"logs": "gateway-logs"}):
     gateway: GatewaySection = field(default_factory=GatewaySection)
     logs: LogSection = field(default_factory=LogSection)
@@ -139,6 +164,7 @@ class Config(Struct, frozen=True, rename={"logs": "gateway-logs"}):
     mtls: MtlsSection = field(default_factory=MtlsSection)
     kmip: KmipSection = field(default_factory=KmipSection)
     spdk: SpdkSection = field(default_factory=SpdkSection)
+    nic: NicSection = field(default_factory=NicSection)
 
 
 # Upstream's keys for machinery that we do not have. cephadm renders most of them, so they are not reported.

@@ -27,16 +27,23 @@ class KeyServers:
 
     async def passphrases(self, scope: Scope, namespace: Namespace) -> list[str]:
         endpoints = scope.all(KmipEndpoint)
-        return [await self._threads(self._fetch, endpoints, entry.key_id) for entry in namespace.encryption]
+        return [await self._passphrase(endpoints, entry.key_id) for entry in namespace.encryption]
 
-    def _fetch(self, endpoints: list[KmipEndpoint], key_id: str) -> str:
+    async def key(self, endpoints: list[KmipEndpoint], key_id: str) -> bytes:
+        return await self._threads(self._fetch, endpoints, key_id)
+
+    async def _passphrase(self, endpoints: list[KmipEndpoint], key_id: str) -> str:
         require(endpoints, "The subsystem has no KMIP server to fetch the passphrase from", errno.ENOKEY)
+        try:
+            return (await self.key(endpoints, key_id)).decode()
+        except UnicodeDecodeError:
+            raise GatewayError(errno.ENOKEY, f"KMIP key {key_id!r} is not text") from None
+
+    def _fetch(self, endpoints: list[KmipEndpoint], key_id: str) -> bytes:
         failures = []
         for endpoint in endpoints:
             try:
-                return self._ask(endpoint, key_id).decode()
-            except UnicodeDecodeError:
-                raise GatewayError(errno.ENOKEY, f"KMIP key {key_id!r} is not text") from None
+                return self._ask(endpoint, key_id)
             except Exception as error:  # PyKMIP's exceptions have no common base.
                 failures.append(f"{endpoint_text(endpoint.address, endpoint.port)}: {error}")
         raise GatewayError(errno.ENOKEY, f"No KMIP server gave key {key_id!r} ({'; '.join(failures)})")
