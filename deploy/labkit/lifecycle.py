@@ -28,6 +28,7 @@ def up(count: int, osds: int, store: str) -> None:
     for folder in ("etc", "log", "shared"):
         (STATE / folder).mkdir()
     options = ["--network=none", "--hostname=host", "--cap-add=NET_ADMIN", "--shm-size=1g", *MOUNTS]
+    options.append("--security-opt=seccomp=unconfined")  # BlueStore needs io_pgetevents; cephadm lifts it too.
     if os.path.exists("/dev/net/tun"):
         options.append("--device=/dev/net/tun")
     options.append(f"--env=CEPH_NVMEOF_SERVER_ADDRESS={gateways.Gateway(0).describe()['addr']}")
