@@ -348,6 +348,7 @@ void rbd_image_create(struct rbd_image_spec *spec, struct spdk_jsonrpc_request *
     }
     image->spec = *spec;
     image->users = 1;
+    pthread_mutex_init(&image->reservations.store_lock, NULL);
     image->header_changed.deliver = header_changed;
     call->image = image;
     call->job = (struct job){.run = open_image, .done = image_opened, .cpus = image->client->cpus, .request = request};

@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "bdev/client.h"
+#include "nvmf/reservation.h"
 #include "util/job.h"
 
 #define MAX_ENCRYPTION_LAYERS 16
@@ -27,6 +28,7 @@ struct rbd_image_spec {
     struct spdk_uuid uuid;
     uint32_t block_size;
     bool read_only, auto_resize, direct;
+    bool exclusive;                   /* keep the lock for as long as the image is served, whoever asks for it */
     struct rbd_encryption encryption; /* the passphrases are wiped once the image is open */
 };
 
@@ -54,6 +56,8 @@ struct rbd_image {
     atomic_bool faulty;
     atomic_uint holds;
     _Atomic uint64_t size_bytes; /* in Ceph, which is less than the bdev's after a shrink */
+
+    struct reservations reservations;
 
     char error[256];
     uint64_t watch;

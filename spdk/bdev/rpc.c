@@ -79,6 +79,7 @@ static void rpc_create(struct spdk_jsonrpc_request *request, const struct spdk_j
         RPC_OPTIONAL(struct rbd_image_spec, read_only, spdk_json_decode_bool),
         RPC_OPTIONAL(struct rbd_image_spec, auto_resize, spdk_json_decode_bool),
         RPC_OPTIONAL(struct rbd_image_spec, direct, spdk_json_decode_bool),
+        RPC_OPTIONAL(struct rbd_image_spec, exclusive, spdk_json_decode_bool),
         RPC_OPTIONAL(struct rbd_image_spec, encryption, decode_encryption),
     };
     struct rbd_image_spec spec = {.auto_resize = true, .direct = true};

@@ -11,6 +11,7 @@ struct handover {
     struct rbd_drain drain;
     struct rbd_image *image;
     struct spdk_json_val *fenced;
+    struct reservation_record reservations;
 };
 
 static bool is_fenced(struct spdk_json_val *fenced, const char *address)
@@ -48,6 +49,19 @@ static int break_fenced_locks(struct rbd_image *image, struct spdk_json_val *fen
     return spdk_min(count, 0);
 }
 
+static int lock_for_good(struct rbd_image *image, struct job *job)
+{
+    uint64_t features;
+    int rc = rbd_get_features(image->handle, &features);
+
+    if (rc == 0 && !(features & RBD_FEATURE_EXCLUSIVE_LOCK))
+        return job_fail(job, -EOPNOTSUPP, "Image %s lacks the exclusive-lock feature", image->spec.rbd_name);
+    if (rc == 0)
+        rc = exit_if_fenced(rbd_lock_acquire(image->handle, RBD_LOCK_MODE_EXCLUSIVE));
+    /* EROFS is how librbd reports a holder that refuses. */
+    return rc < 0 ? job_fail(job, rc == -EROFS ? -EBUSY : rc, "Cannot lock image %s", image->spec.rbd_name) : 0;
+}
+
 static int take_over(struct job *job)
 {
     struct handover *handover = SPDK_CONTAINEROF(job, struct handover, job);
@@ -58,7 +72,9 @@ static int take_over(struct job *job)
         return job_fail(job, rc, "Cannot break the old lock on image %s", image->spec.rbd_name);
     if (image->cache_forced && (rc = exit_if_fenced(rbd_invalidate_cache(image->handle))) < 0)
         return job_fail(job, rc, "Cannot drop the cache of image %s", image->spec.rbd_name);
-    return 0;
+    if ((rc = reservations_load(image, &handover->reservations, job)) < 0)
+        return rc;
+    return image->spec.exclusive ? lock_for_good(image, job) : 0;
 }
 
 static void end_handover(struct job *job)
@@ -70,7 +86,7 @@ static void end_handover(struct job *job)
     free(handover);
 }
 
-static void taken_over(struct job *job)
+static void open_gate(struct job *job)
 {
     struct rbd_image *image = SPDK_CONTAINEROF(job, struct handover, job)->image;
 
@@ -78,6 +94,16 @@ static void taken_over(struct job *job)
         image->serving = false;
     rbd_image_release(image);
     end_handover(job);
+}
+
+static void taken_over(struct job *job)
+{
+    struct handover *handover = SPDK_CONTAINEROF(job, struct handover, job);
+
+    if (job->rc < 0)
+        open_gate(job);
+    else
+        reservations_enforce(handover->image, &handover->reservations, job, open_gate);
 }
 
 static struct handover *begin_handover(struct rbd_image *image, struct spdk_jsonrpc_request *request)
@@ -113,8 +139,9 @@ void rbd_image_serve(struct rbd_image *image, struct spdk_json_val *fenced, stru
 static int release_lock(struct job *job)
 {
     struct rbd_image *image = SPDK_CONTAINEROF(job, struct handover, job)->image;
-    int rc = exit_if_fenced(rbd_lock_release(image->handle));
 
+    reservations_settle(image);
+    int rc = exit_if_fenced(rbd_lock_release(image->handle));
     /* EINVAL: the image has no lock, or we do not hold it. ENOENT: it is gone. */
     if (rc < 0 && rc != -EINVAL && rc != -ENOENT)
         return job_fail(job, rc, "Cannot release the lock on image %s", image->spec.rbd_name);
@@ -133,6 +160,7 @@ void rbd_image_withdraw(struct rbd_image *image, struct spdk_jsonrpc_request *re
     if (!handover)
         return;
     image->serving = false;
+    reservations_suspend(image);
     rbd_image_readmit(image);
     handover->job.run = release_lock;
     handover->job.done = end_handover;
