@@ -124,10 +124,11 @@ class OmapObject:
                 op.omap_cmp(key, value, rados.LIBRADOS_CMPXATTR_OP_EQ)
             if call:
                 op.execute(*call)
-            if drop:
-                self.ioctx.remove_omap_keys(op, tuple(drop))
+            # Setting comes first, since it creates the object and removing does not.
             if put:
                 self.ioctx.set_omap(op, tuple(put), tuple(put.values()))
+            if drop:
+                self.ioctx.remove_omap_keys(op, tuple(drop))
             try:
                 self.ioctx.operate_write_op(op, self.name, flags=_OPERATION_FULL_FORCE)
             except rados.OSError as error:
