@@ -31,6 +31,7 @@ class GatewaySection(Struct, frozen=True):
     max_message_length_in_mb: Annotated[int, Meta(ge=1, le=2047)] = 4
     encryption_key: str = "/etc/ceph/encryption.key"
     enable_key_encryption: bool = True
+    use_upstream_cipher: bool = False
     force_tls: bool = False
     verify_nqns: bool = True
     verify_keys: bool = True

@@ -27,6 +27,7 @@ class Vault:
     def __init__(self, config: GatewaySection) -> None:
         self._path = Path(config.encryption_key)
         self._enabled = config.enable_key_encryption
+        self._going_back = config.use_upstream_cipher
         self._ciphers: tuple[Fernet, ...] = ()
         if self._path.is_file():
             self._ciphers = _derive(self._path)
@@ -36,7 +37,8 @@ class Vault:
         if not key or not self._enabled:
             return Secret(key)
         require(self._ciphers, f"Keys are stored encrypted, and {self._path} (encryption_key) is missing", errno.ENOKEY)
-        return Secret(base64.b64encode(self._ciphers[for_upstream].encrypt(key.encode())).decode(), encrypted=True)
+        cipher = self._ciphers[for_upstream or self._going_back]
+        return Secret(base64.b64encode(cipher.encrypt(key.encode())).decode(), encrypted=True)
 
     def reveal(self, secret: Secret) -> str:
         require(secret.text != LOST_KEY, "Its key was never stored: set it again", errno.ENOKEY)
@@ -48,7 +50,7 @@ class Vault:
         raise GatewayError(errno.ENOKEY, f"Its key cannot be decrypted with {self._path} (encryption_key)")
 
     def migration(self, state: State) -> Change:
-        """Seals again whatever is stored in clear text or under upstream's cipher."""
+        """Seals again whatever is stored in clear text or under the cipher that is not in use."""
         put: list[Record] = []
         for subsystem in state.all(Subsystem):
             if (key := self._renewed(subsystem.dhchap)) != subsystem.dhchap:
@@ -62,7 +64,7 @@ class Vault:
     def _renewed(self, secret: Secret) -> Secret:
         if not (secret and self._enabled and self._ciphers) or secret.text == LOST_KEY:
             return secret
-        key = _decrypt(self._ciphers[1], secret) if secret.encrypted else secret.text
+        key = _decrypt(self._ciphers[not self._going_back], secret) if secret.encrypted else secret.text
         return secret if key is None else self.seal(key, for_upstream=False)
 
 
