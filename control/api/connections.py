@@ -19,7 +19,7 @@ async def describe_connections(node: Node, scope: Scope, clear_alerts: bool = Fa
     connections = node.running().reconciler.connections
     connected = await connections.of(scope.nqn)
     timed_out = connections.timed_out(scope.nqn, clear_alerts)
-    secure_ports = {port for (_, port), secure in active_sockets(node, scope.nqn).items() if secure}
+    with_tls = [socket for socket, secure in active_sockets(node, scope.nqn).items() if secure]
 
     def describe(host_nqn: str, **fields: Any) -> pb.connection:
         return pb.connection(
@@ -35,11 +35,11 @@ async def describe_connections(node: Node, scope: Scope, clear_alerts: bool = Fa
         describe(
             each.host_nqn,
             connected=True,
-            trtype="TCP",
-            adrfam=address_family(each.address),
-            traddr=each.address,
-            trsvcid=each.port,
-            secure=active_sockets(node, scope.nqn).get((each.address, each.port), each.port in secure_ports),
+            trtype=each.socket.transport,
+            adrfam=address_family(each.socket.address),
+            traddr=each.socket.address,
+            trsvcid=each.socket.port,
+            secure=any(socket.covers(each.socket) for socket in with_tls),
             qpairs_count=each.io_queues,
             controller_id=each.controller_id,
         )

@@ -12,6 +12,7 @@ from control.ha.node import Node
 from control.logs import LOGGER
 from control.model.errors import require
 from control.model.records import Namespace
+from control.target.listeners import listen_address
 from control.target.rpc import Rpc
 
 
@@ -110,11 +111,8 @@ async def get_subsystems(node: Node, _request: pb.get_subsystems_req) -> pb.subs
         subsystem = reply.subsystems.add(**describe(node, scope))
         for host in scope.named_hosts:
             subsystem.hosts.add(nqn=host.host_nqn)
-        for (address, port), secure in active_sockets(node, scope.nqn).items():
-            family = "IPv6" if ":" in address else "IPv4"
-            subsystem.listen_addresses.add(
-                trtype="TCP", adrfam=family, traddr=address, trsvcid=str(port), secure=secure
-            )
+        for socket, secure in active_sockets(node, scope.nqn).items():
+            subsystem.listen_addresses.add(secure=secure, **listen_address(socket))
         for namespace in sorted(scope.all(Namespace), key=lambda each: each.nsid):
             subsystem.namespaces.add(
                 nsid=namespace.nsid,

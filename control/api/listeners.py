@@ -6,10 +6,11 @@ from control.ha.node import Node
 from control.model import names
 from control.model.config import MAX_GATEWAYS
 from control.model.errors import require
-from control.model.records import Listener
+from control.model.records import Listener, Socket, Transport
 from control.model.rules import listeners as rules
 from control.model.state import Scope
 from control.target import network
+from control.target.listeners import socket_of
 
 
 def address_family(address: str) -> pb.AddressFamily:
@@ -26,17 +27,27 @@ def _address(request: pb.create_listener_req | pb.delete_listener_req) -> names.
     return address
 
 
+def _transport(request: pb.create_listener_req | pb.delete_listener_req) -> Transport:
+    name = request.transport.upper()
+    require(name in ("", "TCP", "RDMA"), f"Transport {request.transport!r} is neither TCP nor RDMA")
+    return "RDMA" if name == "RDMA" else "TCP"
+
+
 @rpc
 async def create_listener(node: Node, request: pb.create_listener_req) -> pb.req_status:
     config, address = node.config.gateway, _address(request)
     port = request.trsvcid or rules.default_port(request.secure)
     names.check_port(port)
-    listener = Listener(request.nqn, request.host_name, str(address), port, request.secure)
+    listener = Listener(request.nqn, request.host_name, str(address), port, request.secure, _transport(request))
     here = listener.host_name == node.host_name
     rules.create(await node.store.fresh(), config, listener, request.force)
     require(here or not request.verify_host_name, f"This gateway's host name is {node.host_name}", errno.ENODEV)
     if here and config.verify_listener_ip and not (address.is_unspecified or address.is_loopback):
         require(str(address) in network.scan(), f"{node.host_name} has no address {address}", errno.EADDRNOTAVAIL)
+    require(
+        listener.transport == "TCP" or node.roster.upstream is None,
+        "An upstream gateway is running in the group, and would take an RDMA listener for a TCP one",
+    )
     outcome = await commit_or_undo(node, lambda state: rules.create(state, config, listener, request.force))
     if not here:
         running = any(member.host_name == listener.host_name for member in node.roster.live())
@@ -48,7 +59,7 @@ async def create_listener(node: Node, request: pb.create_listener_req) -> pb.req
 @rpc
 async def delete_listener(node: Node, request: pb.delete_listener_req) -> pb.req_status:
     nqn, host_name = request.nqn, request.host_name
-    socket = str(_address(request)), request.trsvcid
+    socket = Socket(str(_address(request)), request.trsvcid, _transport(request))
     names.check_port(request.trsvcid)
     require(request.force or host_name != names.ANY, "Deleting a listener from every host needs --force")
     state = await node.store.fresh()
@@ -64,10 +75,9 @@ async def delete_listener(node: Node, request: pb.delete_listener_req) -> pb.req
             errno.ENOTEMPTY,
         )
         connected = await node.running().reconciler.connections.of(nqn)
-        wildcard = names.parse_address(socket[0]).is_unspecified
         require(
-            not any(each.port == socket[1] and (wildcard or each.address == socket[0]) for each in connected),
-            f"Hosts are connected to {names.endpoint(*socket)}: use --force to disconnect them",
+            not any(socket.covers(each.socket) for each in connected),
+            f"Hosts are connected to {socket}: use --force to disconnect them",
             errno.ENOTEMPTY,
         )
     outcome = await commit(node, lambda state: rules.delete(state, nqn, host_name, socket))
@@ -83,7 +93,7 @@ def _automatic(node: Node, scope: Scope) -> list[Listener]:
     return [each for host_name, own in addresses.items() for each in rules.automatic(scope, host_name, own)]
 
 
-def active_sockets(node: Node, nqn: str) -> dict[tuple[str, int], bool]:
+def active_sockets(node: Node, nqn: str) -> dict[Socket, bool]:
     """This gateway's, and whether each has TLS."""
     return node.incarnation.reconciler.listeners.active.get(nqn, {}) if node.incarnation else {}
 
@@ -91,7 +101,7 @@ def active_sockets(node: Node, nqn: str) -> dict[tuple[str, int], bool]:
 def _describe(node: Node, listener: Listener, manual: bool) -> pb.listener_info:
     return pb.listener_info(
         host_name=listener.host_name,
-        trtype="TCP",
+        trtype=listener.transport,
         adrfam=address_family(listener.traddr),
         traddr=listener.traddr,
         trsvcid=listener.trsvcid,
@@ -118,8 +128,10 @@ async def show_gateway_listeners_info(
         return reply
     stored = {listener.socket for listener in scope.all(Listener) if listener.host_name == node.host_name}
     for entry in await node.running().target.rpc.call("nvmf_subsystem_get_listeners", nqn=scope.nqn):
-        socket = entry["address"]["traddr"], int(entry["address"]["trsvcid"])
-        listener = Listener(scope.nqn, node.host_name, *socket, sockets.get(socket, False))
+        socket = socket_of(entry["address"])
+        listener = Listener(
+            scope.nqn, node.host_name, socket.address, socket.port, sockets.get(socket, False), socket.transport
+        )
         states = [
             pb.ana_group_state(grp_id=group["ana_group"], state=group["ana_state"].upper())
             for group in entry["ana_states"][:MAX_GATEWAYS]

@@ -20,7 +20,7 @@ from control.ha import health
 from control.ha.node import Node
 from control.model import names
 from control.model.errors import GatewayError
-from control.model.records import MODEL_NUMBER, Namespace
+from control.model.records import MODEL_NUMBER, Namespace, Socket
 from control.model.roster import Problem
 from control.model.state import State
 from control.target import network
@@ -64,7 +64,7 @@ class _Readings:
     state: State
     identity: dict[str, object]
     problems: list[Problem]
-    sockets: dict[str, list[tuple[str, int]]]
+    sockets: dict[str, list[Socket]]
     answers: dict[str, Any] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     connections: list[pb.connection] = field(default_factory=list)
@@ -169,7 +169,7 @@ def _add_subsystems(families: _Families, readings: _Readings) -> None:
 
 def _add_interfaces(families: _Families, readings: _Readings) -> None:
     interfaces = network.scan()
-    uses = {(interfaces[a], nqn) for nqn, sockets in readings.sockets.items() for a, _ in sockets if a in interfaces}
+    uses = {(interfaces[a], nqn) for nqn, sockets in readings.sockets.items() for a, *_ in sockets if a in interfaces}
     for link in {link for link, _ in uses}:
         details = {"operstate": "up" if link.up else "down", "duplex": link.duplex, "mac_address": link.mac}
         families.add("subsystem_listener_iface_info", 1, device=link.name, **details)

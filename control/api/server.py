@@ -11,7 +11,18 @@ from typing import Any
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from control.api import calls, connections, gateway, hosts, listeners, namespaces, operations, statistics, subsystems
+from control.api import (
+    calls,
+    connections,
+    doctor,
+    gateway,
+    hosts,
+    listeners,
+    namespaces,
+    operations,
+    statistics,
+    subsystems,
+)
 from control.api.proto import gateway_pb2, operations_pb2
 from control.ha.node import Node
 from control.model import names
@@ -21,8 +32,8 @@ from control.model.errors import GatewayError
 log = logging.getLogger(__name__)
 
 # Importing these is what registers their handlers.
-_HANDLER_MODULES = (connections, gateway, hosts, listeners, namespaces, operations, statistics, subsystems)
-_READS = ("get_", "list_", "show_", "namespace_get_")
+_HANDLER_MODULES = (connections, doctor, gateway, hosts, listeners, namespaces, operations, statistics, subsystems)
+_READS = ("get_", "list_", "show_", "namespace_get_", "diagnose")
 # Requests may hold keys, so only these fields are logged.
 _LOGGED_FIELDS = {"subsystem_nqn", "nqn", "nsid", "host_nqn", "rbd_pool_name", "rbd_image_name", "traddr", "trsvcid"}
 _LOGGED_FIELDS |= {"volume", "front_end"}

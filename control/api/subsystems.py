@@ -120,8 +120,8 @@ async def gw_refresh_network(node: Node, request: pb.gw_refresh_network_req) -> 
     await node.until_in_place(OWNERSHIP_WAIT_SEC)
     after = set(reconciler.listeners.active.get(scope.nqn, ()))
     return pb.gw_refresh_network_status(
-        added=[names.endpoint(*socket) for socket in sorted(after - before)],
-        removed=[names.endpoint(*socket) for socket in sorted(before - after)],
+        added=[str(socket) for socket in sorted(after - before)],
+        removed=[str(socket) for socket in sorted(before - after)],
     )
 
 

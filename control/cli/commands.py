@@ -59,7 +59,9 @@ KMIP_ENDPOINT = [SUBSYSTEM, Flag("--server-name -s", "the key server's name", ty
                  Flag("--address -a", "its host name or address", type=values.host_name, required=True),
                  Flag("--port -p", "its port (default 5696)", type=values.port)]
 LISTENER = [SUBSYSTEM, Flag("--traddr -a", "the IP address to listen on", type=values.ip_address, required=True),
-            choice("--adrfam -f", "the address family (default: that of the address)", "ipv4 ipv6")]
+            choice("--adrfam -f", "the address family (default: that of the address)", "ipv4 ipv6"),
+            # Not --transport, which would make upstream's abbreviation --tra ambiguous.
+            Flag("--rdma", "NVMe/RDMA instead of NVMe/TCP", "transport", action="store_const", const="RDMA")]
 SPDK_LEVELS = "ERROR WARNING NOTICE INFO DEBUG"
 SPDK_FLAGS = Flag("--extra-log-flags -e", "log flags beyond those of NVMe-oF", nargs="+")
 PEER = Flag("--gateway -g", "a gateway's name or host name (default: the one called)")
@@ -270,6 +272,7 @@ NAMESPACES = {
 
 COMMANDS: dict[str, Command | Action] = {
     "status": Action("Show the group, and everything that is unhealthy", "get_status", [], views.status),
+    "doctor": Action("Say what limits the gateway under its present load", "diagnose", [], views.doctor),
     "top": Action("Watch IOPS, throughput and latency by namespace", flags=[
         SUBSYSTEM_OR_ALL,
         Flag("--interval -i", "seconds between samples (default 2)", type=values.integer(1, 3600), default=2),

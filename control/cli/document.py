@@ -77,7 +77,7 @@ def fetch(client: Client) -> list[Entry]:
     for at in sorted(config.listeners, key=lambda at: (at.host_name, at.traddr, at.trsvcid)):
         address = at.traddr.strip("[]")
         entry = _given(host_name=at.host_name, address=address, port=at.trsvcid, secure=at.secure, force=at.force)
-        add(at.nqn, "listeners", entry)
+        add(at.nqn, "listeners", entry | _given(rdma=at.transport == "RDMA"))
     pinned = set(config.pinned)
     namespaces = {
         (stored.subsystem_nqn, stored.nsid): add(stored.subsystem_nqn, "namespaces", _namespace(stored, pinned))

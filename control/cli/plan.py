@@ -181,6 +181,8 @@ class _SubsystemPlan:
         address = listener["address"]
         fields = {"host_name": listener["host_name"], "traddr": bracketed(address), "adrfam": family(address)}
         fields["trsvcid"] = listener_port(listener)
+        if listener.get("rdma"):
+            fields["transport"] = "RDMA"
         if want:
             self._step("+", what, "create_listener", secure=want.get("secure"), force=want.get("force"), **fields)
         else:

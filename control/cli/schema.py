@@ -55,7 +55,8 @@ def listener_port(listener: Entry) -> int:
 
 def listener_name(listener: Entry) -> str:
     address = ipaddress.ip_address(listener["address"]).compressed
-    return f"{values.endpoint(address, listener_port(listener))} on {listener['host_name']}"
+    transport = " (RDMA)" if listener.get("rdma") else ""
+    return f"{values.endpoint(address, listener_port(listener))}{transport} on {listener['host_name']}"
 
 
 def key_server_name(server: Entry) -> str:
@@ -124,6 +125,7 @@ LISTENER = Mapping(
         "address": values.ip_address,
         "port": values.port,
         "secure": values.boolean,
+        "rdma": values.boolean,
         "force": values.boolean,
     },
     ("host_name", "address"),

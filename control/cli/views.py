@@ -292,6 +292,14 @@ def data_paths(out: Output, args: Namespace, reply: Any) -> None:
     out.table(f"This gateway's data paths in {_scope(args)}", columns, reply.namespaces, "No namespaces")
 
 
+def doctor(out: Output, args: Namespace, reply: Any) -> None:
+    for finding in reply.findings:
+        for text in (f"{finding.kind}: {finding.observation}", f"    {finding.advice}"):
+            out.line(text)
+    if not reply.findings:
+        out.line("Nothing found. Saturation shows only under load.")
+
+
 def status(out: Output, args: Namespace, reply: Any) -> None:
     out.line(
         f"Group {reply.group or '(unnamed)'}: {'DEGRADED' if reply.problems else 'healthy'}. "

@@ -152,7 +152,8 @@ class Agent:
 
     async def _probe(self, peer: Member) -> None:
         """A refused connection only brings the claim forward: the fence and the lease still make it safe."""
-        path = next((paths[0] for paths in peer.report.paths.values()), None)
+        sockets = (path.socket for paths in peer.report.paths.values() for path in paths)
+        path = next((socket for socket in sockets if socket.transport == "TCP"), None)
         try:
             if path:
                 async with asyncio.timeout(_PROBE_SEC):

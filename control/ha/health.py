@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from control.ha.node import Node
-from control.model import names
 from control.model.records import Listener, Namespace
 from control.model.roster import Problem, Roster
 from control.model.state import Scope, State
@@ -55,14 +54,10 @@ def _path_problems(scope: Scope, roster: Roster) -> Iterator[tuple[str, Problem]
     live = {member.host_name: member for member in roster.live()}
     for listener in scope.all(Listener):
         member = live.get(listener.host_name)
-        name = f"{scope.nqn}/{names.endpoint(*listener.socket)}"
+        name = f"{scope.nqn}/{listener.socket}"
         if member is None or any(problem.name == name for problem in member.report.problems):
             continue
-        address, port = listener.socket
-        wildcard = names.parse_address(address).is_unspecified
-        if not any(
-            p.port == port and (wildcard or p.address == address) for p in member.report.paths.get(scope.nqn, ())
-        ):
+        if not any(listener.socket.covers(path.socket) for path in member.report.paths.get(scope.nqn, ())):
             yield member.name, Problem("listener", name, "It is not listening yet, or its link is down")
     if scope.count(Namespace) and not any(scope.nqn in member.report.paths for member in live.values()):
         listeners = scope.count(Listener) or scope.subsystem.network_mask

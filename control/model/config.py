@@ -98,8 +98,8 @@ class SpdkSection(Struct, frozen=True):
     log_level: Literal["", "DEBUG", "INFO", "NOTICE", "WARNING", "ERROR"] = ""
     mem_size: Amount = 0
     tgt_cmd_extra_args: str = ""
-    transports: Literal["TCP"] = "TCP"
     transport_tcp_options: JsonObject = field(default_factory=dict)
+    transport_rdma_options: JsonObject = field(default_factory=dict)
     iobuf_options: JsonObject = field(default_factory=dict)
     qos_timeslice_in_usecs: Amount = 0
     direct_path: bool = True
@@ -182,7 +182,7 @@ _WITHOUT_EFFECT = {
     "discovery": "abort_on_errors bind_retries_limit bind_sleep_interval",
     "mtls": "client_key root_ca_cert",
     "spdk": """conn_retries enable_dsa_acceleration log_file_dir notifications_interval protocol_log_level
-        rbd_with_crc32c spdk_huge_pages""",
+        rbd_with_crc32c spdk_huge_pages transports""",
     "monitor": "log_file_dir timeout",
 }
 

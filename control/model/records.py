@@ -1,10 +1,10 @@
 """The stored configuration, one record per OMAP key. Field names and keys are upstream's format."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from control.model.names import parse_address, parse_uuid
+from control.model.names import endpoint, parse_address, parse_uuid
 
 MODEL_NUMBER = "Ceph bdev Controller"
 DEFAULT_PORT = 4420
@@ -14,6 +14,7 @@ MAX_NSID = 2048
 
 Nsid = Annotated[int, Meta(ge=1, le=MAX_NSID)]
 Unsigned = Annotated[int, Meta(ge=0)]
+Transport = Literal["TCP", "RDMA"]
 
 
 class Secret(Struct, frozen=True):
@@ -194,6 +195,21 @@ class KeptHost(HostPart, frozen=True):
     PREFIX = "connected-del-host"
 
 
+class Socket(NamedTuple):
+    """Where a listener is. The address has its one canonical spelling."""
+
+    address: str
+    port: int
+    transport: Transport = "TCP"
+
+    def __str__(self) -> str:
+        return endpoint(self.address, self.port) + " (RDMA)" * (self.transport == "RDMA")
+
+    def covers(self, other: "Socket") -> bool:
+        wildcard = parse_address(self.address).is_unspecified and (":" in self.address) == (":" in other.address)
+        return (wildcard or self.address == other.address) and self[1:] == other[1:]
+
+
 class Listener(Record, frozen=True):
     PREFIX = "listener"
 
@@ -201,18 +217,18 @@ class Listener(Record, frozen=True):
     traddr: str
     trsvcid: Annotated[int, Meta(ge=1, le=65535)]
     secure: bool = False
+    transport: Transport = "TCP"
 
     def __post_init__(self) -> None:
         parse_address(self.traddr)
 
     @property
     def parts(self) -> tuple[object, ...]:
-        return (self.host_name, "TCP", self.traddr, self.trsvcid)
+        return (self.host_name, self.transport, self.traddr, self.trsvcid)
 
     @property
-    def socket(self) -> tuple[str, int]:
-        """The address in its one canonical spelling, and the port."""
-        return str(parse_address(self.traddr)), self.trsvcid
+    def socket(self) -> Socket:
+        return Socket(str(parse_address(self.traddr)), self.trsvcid, self.transport)
 
 
 class KmipEndpoint(Record, frozen=True):

@@ -2,6 +2,8 @@
 
 from msgspec import Struct, field
 
+from control.model.records import Socket
+
 ROSTER_FORMAT = 1
 _CONTROLLER_IDS_PER_GATEWAY = 2040
 
@@ -14,8 +16,7 @@ def controller_ids(group_id: int) -> range:
 class Path(Struct, frozen=True, array_like=True, order=True):
     """A listener that hosts can reach now."""
 
-    address: str
-    port: int
+    socket: Socket
     secure: bool
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from control.model.records import Socket
+from control.target.listeners import socket_of
 from control.target.subsystems import Workshop
 
 
@@ -10,8 +12,7 @@ class Connection:
     host_nqn: str
     controller_id: int
     io_queues: int
-    address: str
-    port: int
+    socket: Socket
 
 
 class Connections:
@@ -30,7 +31,7 @@ class Connections:
         controllers = await self._shop.rpc.call("nvmf_subsystem_get_controllers", nqn=nqn)
         listeners = {queue["cntlid"]: queue["listen_address"] for queue in await queues if queue["state"] == "enabled"}
         return [
-            Connection(each["hostnqn"], each["cntlid"], each["num_io_qpairs"], at["traddr"], int(at["trsvcid"]))
+            Connection(each["hostnqn"], each["cntlid"], each["num_io_qpairs"], socket_of(at))
             for each in controllers
             if (at := listeners.get(each["cntlid"]))
         ]

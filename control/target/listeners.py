@@ -1,14 +1,16 @@
 """This gateway's listeners in the target, and the discovery service that tells hosts of the whole group's."""
 
+import asyncio
 import errno
 import os
+import pathlib
 from collections.abc import Callable, Mapping
 from socket import AF_INET, AF_INET6, create_server
 from typing import Any
 
 from control.model import names
 from control.model.errors import GatewayError, require
-from control.model.records import Listener
+from control.model.records import Listener, Socket
 from control.model.roster import Path
 from control.model.rules.listeners import automatic
 from control.target import network
@@ -16,11 +18,17 @@ from control.target.jobs import Job
 from control.target.rpc import TargetError
 from control.target.subsystems import Workshop
 
-Socket = tuple[str, int]
+_RDMA_DEVICES = pathlib.Path("/sys/class/infiniband")
+_RDMA_DEFAULTS = {"trtype": "RDMA", "max_io_size": 1 << 20, "io_unit_size": 128 << 10}
 
 
-def _listen_address(address: str, port: int) -> dict[str, str]:
-    return {"trtype": "TCP", "adrfam": "IPv6" if ":" in address else "IPv4", "traddr": address, "trsvcid": str(port)}
+def listen_address(socket: Socket) -> dict[str, str]:
+    family = "IPv6" if ":" in socket.address else "IPv4"
+    return {"trtype": socket.transport, "adrfam": family, "traddr": socket.address, "trsvcid": str(socket.port)}
+
+
+def socket_of(address: Mapping[str, Any]) -> Socket:
+    return Socket(address["traddr"], int(address["trsvcid"]), address["trtype"].upper())
 
 
 class Listeners:
@@ -34,6 +42,7 @@ class Listeners:
         self.active: dict[str, dict[Socket, bool]] = {}
         # For each socket, whether it has TLS, and how many subsystems use it.
         self._security: dict[Socket, tuple[bool, int]] = {}
+        self._rdma_transport: asyncio.Future[Any] | None = None
 
     def job(self, nqn: str, socket: Socket) -> Job:
         return Job(self.apply, (nqn, socket))
@@ -69,28 +78,47 @@ class Listeners:
         # Subsystems share the socket, so the second would silently get the first one's security.
         require(
             self._security.get(socket, (secure, 0))[0] == secure,
-            f"{names.endpoint(*socket)} is in use {'without' if secure else 'with'} TLS: choose another port",
+            f"{socket} is in use {'without' if secure else 'with'} TLS: choose another port",
             errno.EADDRINUSE,
         )
         members = self._shop.subsystems[nqn].members
         members.add(self.job(nqn, socket))
         self._count_user(socket, secure, 1)
         try:
+            if socket.transport == "RDMA":
+                await self._start_rdma()
             await self._shop.rpc.call(
                 "nvmf_subsystem_add_listener",
                 nqn=nqn,
-                listen_address=_listen_address(*socket),
+                listen_address=listen_address(socket),
                 secure_channel=secure,
                 ana_state="inaccessible",
             )
-        except TargetError as error:
+        except GatewayError as error:
             self._count_user(socket, secure, -1)
             members.discard(self.job(nqn, socket))
-            raise _explain(socket, error) from error
+            if isinstance(error, TargetError):
+                raise _explain(socket, error) from error
+            raise
         self.active.setdefault(nqn, {})[socket] = secure
 
+    async def _start_rdma(self) -> None:
+        """On first use, since the transport pins all of the target's memory."""
+        require(
+            any(_RDMA_DEVICES.glob("*")) and os.path.exists("/dev/infiniband/rdma_cm"),
+            f"{self._host_name} has no RDMA device, or /dev/infiniband is not passed to the gateway's container",
+            errno.ENODEV,
+        )
+        if self._rdma_transport is None or (self._rdma_transport.done() and self._rdma_transport.exception()):
+            options = _RDMA_DEFAULTS | self._shop.config.spdk.transport_rdma_options
+            self._rdma_transport = self._shop.rpc.call("nvmf_create_transport", **options)
+        try:
+            await self._rdma_transport
+        except TargetError as error:
+            raise GatewayError(errno.EIO, f"RDMA did not start: check the memlock limit. {error}") from error
+
     async def _remove(self, nqn: str, socket: Socket) -> None:
-        await self._shop.rpc.call("nvmf_subsystem_remove_listener", nqn=nqn, listen_address=_listen_address(*socket))
+        await self._shop.rpc.call("nvmf_subsystem_remove_listener", nqn=nqn, listen_address=listen_address(socket))
         self._count_user(socket, self.active[nqn].pop(socket), -1)
         if not self.active[nqn]:
             del self.active[nqn]
@@ -108,24 +136,25 @@ class Listeners:
             config.gateway.addr if names.parse_address(config.discovery.addr).is_unspecified else config.discovery.addr
         )
         reachable = {
-            socket[0]: network.reachable_through(socket[0], interfaces, preferred) for socket in self._security
+            socket: [
+                Path(socket._replace(address=address), secure)
+                for address in network.reachable_through(socket.address, interfaces, preferred)
+            ]
+            for socket, (secure, _) in self._security.items()
         }
-        found = {
-            nqn: tuple(
-                sorted({Path(a, port, secure) for (bound, port), secure in sockets.items() for a in reachable[bound]})
-            )
-            for nqn, sockets in self.active.items()
-        }
-        return {nqn: paths for nqn, paths in found.items() if paths}
+        found = {nqn: {path for each in sockets for path in reachable[each]} for nqn, sockets in self.active.items()}
+        return {nqn: tuple(sorted(paths)) for nqn, paths in found.items() if paths}
 
 
 def _explain(socket: Socket, error: TargetError) -> GatewayError:
     """The target says only that its parameters are invalid, so the kernel is asked why."""
+    if socket.transport == "RDMA":
+        return GatewayError(errno.EADDRNOTAVAIL, f"Cannot listen on {socket}: no RDMA device has it, or it is in use")
     try:
-        create_server(socket, family=AF_INET6 if ":" in socket[0] else AF_INET).close()
+        create_server(socket[:2], family=AF_INET6 if ":" in socket.address else AF_INET).close()
     except OSError as cause:
         code = cause.errno or errno.EIO
-        return GatewayError(code, f"Cannot listen on {names.endpoint(*socket)}: {os.strerror(code)}")
+        return GatewayError(code, f"Cannot listen on {socket}: {os.strerror(code)}")
     return error
 
 
@@ -136,7 +165,7 @@ class Discovery:
         self._paths: Mapping[str, Mapping[int, Path]] = {}
 
     def listen_job(self) -> Job:
-        return Job(self.listen, ((self._shop.config.discovery.addr, self._shop.config.discovery.port),))
+        return Job(self.listen, (Socket(self._shop.config.discovery.addr, self._shop.config.discovery.port),))
 
     def job(self, nqn: str) -> Job:
         return Job(self.apply, (nqn,))
@@ -150,7 +179,7 @@ class Discovery:
     async def listen(self, socket: Socket) -> None:
         try:
             await self._shop.rpc.call(
-                "nvmf_subsystem_add_listener", nqn=names.DISCOVERY_NQN, listen_address=_listen_address(*socket)
+                "nvmf_subsystem_add_listener", nqn=names.DISCOVERY_NQN, listen_address=listen_address(socket)
             )
         except TargetError as error:
             raise _explain(socket, error) from error
@@ -158,7 +187,7 @@ class Discovery:
     async def apply(self, nqn: str) -> None:
         if self._shop.usable(nqn):
             entries: list[dict[str, Any]] = [
-                {**_listen_address(path.address, path.port), "secure": path.secure, "portid": port_id}
+                {**listen_address(path.socket), "secure": path.secure, "portid": port_id}
                 for port_id, path in self._paths.get(nqn, {}).items()
             ]
             await self._shop.rpc.call("gateway_set_discovery", nqn=nqn, entries=entries)

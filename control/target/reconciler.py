@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterator
 
-from control.model import names
 from control.model.errors import GatewayError
 from control.model.records import Host, HostPart, KmipEndpoint, Listener, Namespace, NamespacePart, Record, Subsystem
 from control.model.roster import Problem
@@ -125,9 +124,9 @@ class Reconciler:
             if job.apply == self.hosts.apply:
                 found.append(Problem("host", "/".join(job.arguments), str(error)))
             elif job.apply == self.listeners.apply:
-                found.append(Problem("listener", f"{job.arguments[0]}/{names.endpoint(*job.arguments[1])}", str(error)))
+                found.append(Problem("listener", f"{job.arguments[0]}/{job.arguments[1]}", str(error)))
             elif job.apply == self.discovery.listen:
-                found.append(Problem("discovery", names.endpoint(*job.arguments[0]), str(error)))
+                found.append(Problem("discovery", str(job.arguments[0]), str(error)))
             elif job.apply not in (self.namespaces.apply, self.gates.apply):
                 found.append(Problem("subsystem", job.arguments[0], str(error)))
         return sorted(found)

@@ -11,7 +11,7 @@ import pytest
 from control.ha import decider as decider_module
 from control.ha import liveness, membership
 from control.ha.decider import Decider, Fenced, Local
-from control.model.records import Namespace
+from control.model.records import Namespace, Socket
 from control.model.roster import Member, Path, Report, Roster, Sight
 from control.model.serving import Grant, Moves
 from control.model.state import Change
@@ -172,7 +172,7 @@ class Target:
         decider, world = self.decider, self.world
         homes = {member.group_id for member in sight.roster.live()}
         groups = {nqn: homes | {n.anagrpid for n in self.namespaces() if n.subsystem_nqn == nqn} for nqn in SUBSYSTEMS}
-        paths = {nqn: (Path(self.gateway.name, 4420, False),) for nqn in self.gateway.subsystems}
+        paths = {nqn: (Path(Socket(self.gateway.name, 4420), False),) for nqn in self.gateway.subsystems}
         report = Report(paths=paths, retiring=self.gateway.retiring)
         decider.observe(sight, Local(self.version, self.moves.latest, groups, report), world.now)
         self.grant = decider.grant()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from control.model import names
 from control.model.config import GatewaySection
 from control.model.errors import require
-from control.model.records import DEFAULT_PORT, DEFAULT_SECURE_PORT, Listener, Subsystem
+from control.model.records import DEFAULT_PORT, DEFAULT_SECURE_PORT, Listener, Socket, Subsystem
 from control.model.state import Change, Scope, State
 
 # SPDK's limit for one subsystem in one target.
@@ -26,7 +26,7 @@ def automatic(scope: Scope, host_name: str, addresses: Iterable[str]) -> list[Li
     return [
         Listener(scope.nqn, host_name, address, port, subsystem.secure_listeners)
         for address in addresses
-        if (address, port) not in stored and any(names.parse_address(address) in network for network in networks)
+        if Socket(address, port) not in stored and any(names.parse_address(address) in network for network in networks)
     ]
 
 
@@ -42,7 +42,8 @@ def check_automatic_listeners(config: GatewaySection, subsystem: Subsystem) -> N
 def create(state: State, config: GatewaySection, listener: Listener, force: bool) -> Change:
     scope = state.existing(listener.subsystem_nqn)
     names.check_host_name("The host name", listener.host_name)
-    where = names.endpoint(*listener.socket)
+    where = listener.socket
+    require(not (listener.secure and listener.transport == "RDMA"), "TLS is for TCP listeners only")
     require(listener.secure or not config.force_tls, "This gateway has force_tls set: add --secure")
     require(
         not (listener.secure and scope.allows_any_host),
@@ -67,11 +68,11 @@ def create(state: State, config: GatewaySection, listener: Listener, force: bool
     return Change(put=(listener,))
 
 
-def delete(state: State, nqn: str, host_name: str, socket: tuple[str, int]) -> Change:
+def delete(state: State, nqn: str, host_name: str, socket: Socket) -> Change:
     found = tuple(
         listener
         for listener in state.existing(nqn).all(Listener)
         if listener.socket == socket and host_name in (names.ANY, listener.host_name)
     )
-    require(found, f"{nqn} has no listener on {names.endpoint(*socket)} for host {host_name!r}", errno.ENOENT)
+    require(found, f"{nqn} has no listener on {socket} for host {host_name!r}", errno.ENOENT)
     return Change(drop=found)

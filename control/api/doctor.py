@@ -1,0 +1,114 @@
+"""`nvmeof-cli doctor`: what limits this gateway, and what to change."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from control.api.calls import rpc
+from control.api.proto import operations_pb2 as pb
+from control.ha.node import Incarnation, Node
+from control.model import names
+from control.model.records import Namespace
+from control.model.state import State
+from control.store.ceph import Cluster
+from control.target import examination, network
+from control.target.examination import Finding
+
+_SAMPLE_SEC = 1
+_PG_COPIES_PER_OSD = 30
+_EXAMPLES = 3
+
+
+@rpc
+async def diagnose(node: Node, _request: pb.diagnose_req) -> pb.diagnosis:
+    running, state = node.running(), await node.store.fresh()
+    call, sysfs = running.target.rpc.call, Path("/sys")
+    reactors = {reactor["lcore"] for reactor in (await call("framework_get_reactors"))["reactors"]}
+    interfaces = network.scan()
+    paths = node.roster.members[node.name].report.paths.values()
+    devices = {interfaces[p.socket.address].name for each in paths for p in each if p.socket.address in interfaces}
+    pools = {namespace.rbd_data_pool_name or namespace.rbd_pool_name for namespace in state.all(Namespace)}
+    findings = [
+        *await _under_load(running),
+        *examination.placement(sysfs, reactors, set(running.target.tuning.client_cpus), devices),
+        *await _queues(running, state, len(reactors)),
+        *await node.images.threads(_placement_groups, node.cluster, pools),
+        *examination.iommu(sysfs, devices),
+        *examination.build(await call("gateway_get_build")),
+        *_indirect_images(state, await call("bdev_rbd_get_images")),
+        *_exposure(node, state),
+    ]
+    return pb.diagnosis(findings=[dataclasses.asdict(finding) for finding in findings])
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(sorted(items)[:_EXAMPLES]) + f" and {len(items) - _EXAMPLES} more" * (len(items) > _EXAMPLES)
+
+
+async def _under_load(running: Incarnation) -> list[Finding]:
+    pid, began = running.target.process.pid, time.monotonic()
+    before = examination.runnable_seconds(pid)
+    await asyncio.sleep(_SAMPLE_SEC)
+    after, elapsed = examination.runnable_seconds(pid), time.monotonic() - began
+    findings = list(examination.saturation({each: (after[each] - before.get(each, 0)) / elapsed for each in after}))
+    modules = await running.target.rpc.call("iobuf_get_stats")
+    for pool in ("small_pool", "large_pool"):
+        if waits := sum(module[pool]["retry"] for module in modules):
+            observation = f"Requests have waited {waits} times for a buffer of the {pool.replace('_', ' ')}"
+            findings.append(Finding("exhausted-buffers", observation, f"Raise {pool}_count in [spdk] iobuf_options."))
+    return findings
+
+
+async def _queues(running: Incarnation, state: State, reactors: int) -> list[Finding]:
+    offered = min(each["max_io_qpairs_per_ctrlr"] for each in await running.target.rpc.call("nvmf_get_transports"))
+    if offered < reactors:
+        observation = f"Hosts are offered {offered} I/O queues for {reactors} reactors"
+        return [Finding("too-few-queues", observation, "Remove max_io_qpairs_per_ctrlr from the transport's options.")]
+    lists = await asyncio.gather(*(running.reconciler.connections.of(scope.nqn) for scope in state.subsystems()))
+    if 0 < (opened := sum(connection.io_queues for found in lists for connection in found)) < reactors:
+        observation = f"Hosts have opened {opened} I/O queues, which leaves some of the {reactors} reactors idle"
+        return [Finding("too-few-queues", observation, f"Connect with --nr-io-queues={reactors} or more.")]
+    return []
+
+
+def _placement_groups(cluster: Cluster, pools: set[str]) -> list[Finding]:
+    osdmap = cluster.ask_monitor("osd dump") or {}
+    osds = sum(osd["in"] for osd in osdmap.get("osds", ()))
+    return [
+        Finding(
+            "too-few-placement-groups",
+            f"Pool {pool['pool_name']} has {pool['pg_num']} placement groups of {pool['size']} copies for {osds} OSDs",
+            f"If the pool spans them all, run: ceph osd pool set {pool['pool_name']} bulk true",
+        )
+        for pool in osdmap.get("pools", ())
+        if pool["pool_name"] in pools and pool["pg_num"] * pool["size"] < _PG_COPIES_PER_OSD * osds
+    ]
+
+
+def _indirect_images(state: State, images: list[dict[str, Any]]) -> Iterator[Finding]:
+    by_reason: dict[str, list[str]] = {}
+    for facts in images:
+        namespace = state.by_uuid.get(facts["name"].removeprefix("bdev_").lower())
+        if namespace and facts["serving"] and not facts["direct"]:
+            by_reason.setdefault(facts["direct_reason"], []).append(str(namespace.image))
+    for reason, found in sorted(by_reason.items()):
+        advice = "librbd costs several times the CPU: remove the cause if you can."
+        yield Finding("not-direct", f"{_some(found)} cannot use the direct path: {reason}", advice)
+
+
+def _exposure(node: Node, state: State) -> Iterator[Finding]:
+    live, settings = node.roster.live(), node.config.gateway
+    lonely = [
+        scope.nqn
+        for scope in state.subsystems()
+        if scope.count(Namespace) and sum(scope.nqn in member.report.paths for member in live) < 2
+    ]
+    if lonely:
+        observation = f"The namespaces of {_some(lonely)} can be reached through one gateway at most"
+        yield Finding("one-path", observation, "Run a second gateway in the group, and add a listener on it.")
+    if not (settings.enable_auth or names.parse_address(settings.addr).is_loopback):
+        observation = f"Anybody who reaches {names.endpoint(settings.addr, settings.port)} can delete images"
+        yield Finding("open-management-port", observation, "Set enable_auth, with certificates in [mtls].")

@@ -1,0 +1,72 @@
+"""Each of the doctor's findings that the lab can provoke."""
+
+import contextlib
+import subprocess
+
+import pytest
+from support.waiting import wait_for
+
+
+def findings(gateway):
+    return {finding.kind: finding for finding in gateway.api.diagnose().findings}
+
+
+@contextlib.contextmanager
+def flooded(gateway, export, size, depth):
+    address = f"trtype:TCP adrfam:IPv4 traddr:{gateway.addr} trsvcid:4420 subnqn:{export.nqn}"
+    load = ["-q", str(depth), "-o", str(size), "-w", "randread", "-t", "120", "-c", "0x1", "-r", address]
+    initiator = subprocess.Popen(["spdk_nvme_perf", "--no-huge", "-s", "512", *load], stdout=subprocess.DEVNULL)
+    try:
+        yield
+    finally:
+        initiator.kill()
+        initiator.wait()
+
+
+@pytest.mark.lab(gateways=2)
+def test_a_sound_idle_group_has_only_the_labs_own_faults(lab):
+    lab.export()
+    assert findings(lab.gateway).keys() <= {"open-management-port", "too-few-placement-groups"}
+
+
+@pytest.mark.lab(
+    config={
+        "spdk.tgt_cmd_extra_args": "-m 0x3",
+        "spdk.librbd_core_mask": "0x2",
+        "spdk.transport_tcp_options": '{"max_io_qpairs_per_ctrlr": 1}',
+        "spdk.direct_path": False,
+    }
+)
+def test_poor_settings_are_named_with_what_to_change(lab):
+    lab.ceph("osd", "pool", "create", "narrow", "1")
+    lab.export(rbd_pool_name="narrow")
+    found = findings(lab.gateway)
+    expected = {"overlapping-cores", "too-few-queues", "too-few-placement-groups", "not-direct", "one-path"}
+    assert found.keys() == expected | {"open-management-port"}
+    printed = lab.gateway.cli("doctor").stdout
+    assert all(finding.observation in printed and finding.advice in printed for finding in found.values())
+    assert "narrow" in found["too-few-placement-groups"].observation
+
+
+@pytest.mark.long
+@pytest.mark.lab(
+    config={"spdk.tgt_cmd_extra_args": "-m 0x1", "spdk.librbd_core_mask": "0x1", "spdk.direct_path": False}
+)
+def test_saturated_threads(lab):
+    """They share one CPU with the polling initiator."""
+    export = lab.export()
+    host = lab.connect(export)
+    for offset in range(0, 64 << 11, 2048):
+        host.write(export.nsid, offset, b"x" * (1 << 20))
+    seen = set()
+    with flooded(lab.gateway, export, 4096, 128):
+        wait_for(lambda: seen.update(findings(lab.gateway)) or "saturated-ceph-thread" in seen)
+
+
+@pytest.mark.long
+@pytest.mark.lab(config={"spdk.tgt_cmd_extra_args": "-m 0x1", "spdk.iobuf_options": '{"large_pool_count": 128}'})
+def test_a_saturated_reactor_and_exhausted_buffers(lab):
+    export = lab.export()
+    seen = set()
+    with flooded(lab.gateway, export, 1 << 20, 128):
+        wait_for(lambda: seen.update(findings(lab.gateway)) or {"saturated-reactor", "exhausted-buffers"} <= seen)

@@ -1,0 +1,90 @@
+"""NVMe/RDMA over soft-RoCE. Only the guest's kernel has it, so the RDMA gateway runs there, beside its host."""
+
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support.commands import run
+from support.nvme import discover
+from support.waiting import wait_for
+
+RDMA_GATEWAY = """
+[gateway]
+name = guest
+addr = {addr}
+[discovery]
+addr = {addr}
+[ceph]
+config_file = /lab/shared/ceph.conf
+[spdk]
+tgt_path = /lab/shared/nvmf_tgt
+timeout = 300
+mem_size = 768
+iobuf_options = {{"small_pool_count": 4096, "large_pool_count": 512}}
+transport_rdma_options = {{"max_queue_depth": 32, "max_srq_depth": 256}}
+"""
+
+
+def test_without_a_device_an_rdma_listener_is_refused_and_not_stored(lab):
+    gateway, nqn = lab.gateway, lab.subsystem()
+    add = ("listener", "add", "-n", nqn, "--host-name", gateway.host, "--traddr", gateway.addr, "--rdma")
+    refusal = gateway.cli(*add, check=False)
+    assert refusal.returncode == errno.ENODEV
+    assert "no RDMA device" in refusal.stderr
+    assert [each.trtype for each in gateway.api.list_listeners(subsystem=nqn).listeners] == ["TCP"]
+
+
+@pytest.fixture
+def rdma_guest(lab, guest):
+    """Gives the guest a soft-RoCE device, a way to Ceph and a gateway of the group."""
+    shutil.copy(f"/proc/{lab.gateway.target_pid}/root/usr/local/bin/nvmf_tgt", lab.shared)
+    ceph_conf = Path("/etc/ceph/ceph.conf").read_text()
+    (lab.shared / "keyring").write_text(lab.ceph("auth", "get", "client.admin"))
+    (lab.shared / "ceph.conf").write_text(f"{ceph_conf}\n[client.admin]\nkeyring = /lab/shared/keyring\n")
+    (lab.shared / "gateway.conf").write_text(RDMA_GATEWAY.format(addr=guest.addr))
+    rule = f"type nat hook postrouting priority 100; ip saddr {guest.addr} ip daddr 198.51.100.0/24 masquerade;"
+    run("nft", f"table ip guest {{ chain out {{ {rule} }}; }}")
+    Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+    guest.run("""
+        ip route add 198.51.100.0/24 via 192.0.2.1
+        modprobe -a rdma_rxe rdma_ucm nvme_rdma && rdma link add rxe0 type rxe netdev eth0
+        ulimit -l unlimited
+        cd /tmp
+        setsid python3 -m control -c /lab/shared/gateway.conf >/lab/shared/gateway.log 2>&1 &
+        echo $! >/tmp/gateway.pid
+    """)
+    yield guest
+    print((lab.shared / "gateway.log").read_text())
+    guest.power_off()
+    Path("/proc/sys/net/ipv4/ip_forward").write_text("0")
+    run("nft", "delete table ip guest")
+    lab.disturb_cluster()
+
+
+@pytest.mark.long
+def test_verified_io_over_soft_roce_with_discovery_and_failover_to_tcp(lab, rdma_guest):
+    guest, peer = rdma_guest, lab.gateway
+
+    def cli(*arguments, **options):
+        return run("nvmeof-cli", "--server-address", guest.addr, "--format", "json", *arguments, **options)
+
+    wait_for(lambda: 'over": true' in cli("gateway", "info", check=False).stdout, "the RDMA gateway", 600, interval_s=2)
+    export = lab.export(anagrpid=2, wait=False)
+    cli("listener", "add", "-n", export.nqn, "--host-name", "guest", "--traddr", guest.addr, "--rdma")
+    wait_for(lambda: {each.traddr for each in discover(peer.addr)} == {peer.addr, guest.addr})
+    guest.run(f"nvme connect-all -t tcp -a {peer.addr} -s 8009")
+    device = guest.device(export.uuid)
+    assert guest.run("cat /sys/class/nvme/nvme*/transport | sort").stdout.split() == ["rdma", "tcp"]
+    wait_for(lambda: [each.namespaces_served for each in peer.api.get_status().gateways] == [0, 1])
+    listed = json.loads(cli("connection", "list", "-n", export.nqn).stdout)["connections"]
+    assert [each["trtype"] for each in listed] == ["RDMA"]
+
+    fio = f"fio --name=check --filename={device} --size=4M --rw=randwrite --bsrange=4k-256k --direct=1 --verify=crc32c"
+    guest.run(fio)
+    counters = json.loads(cli("namespace", "get_io_stats", "-n", export.nqn, "--nsid", export.nsid).stdout)
+    assert '"bytes_written": "0"' not in json.dumps(counters)
+    guest.run("kill -9 $(cat /tmp/gateway.pid)")
+    guest.run(f"{fio} --verify_only && {fio}")
+    assert peer.api.namespace_get_io_stats(subsystem_nqn=export.nqn, nsid=export.nsid).bytes_written > 0
