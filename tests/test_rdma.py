@@ -3,7 +3,6 @@
 import errno
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from support.commands import run
@@ -16,8 +15,6 @@ name = guest
 addr = {addr}
 [discovery]
 addr = {addr}
-[ceph]
-config_file = /lab/shared/ceph.conf
 [spdk]
 tgt_path = /lab/shared/nvmf_tgt
 timeout = 300
@@ -37,18 +34,11 @@ def test_without_a_device_an_rdma_listener_is_refused_and_not_stored(lab):
 
 
 @pytest.fixture
-def rdma_guest(lab, guest):
-    """Gives the guest a soft-RoCE device, a way to Ceph and a gateway of the group."""
+def rdma_guest(lab, guest, ceph_in_guest):
+    """Gives the guest a soft-RoCE device and a gateway of the group."""
     shutil.copy(f"/proc/{lab.gateway.target_pid}/root/usr/local/bin/nvmf_tgt", lab.shared)
-    ceph_conf = Path("/etc/ceph/ceph.conf").read_text()
-    (lab.shared / "keyring").write_text(lab.ceph("auth", "get", "client.admin"))
-    (lab.shared / "ceph.conf").write_text(f"{ceph_conf}\n[client.admin]\nkeyring = /lab/shared/keyring\n")
     (lab.shared / "gateway.conf").write_text(RDMA_GATEWAY.format(addr=guest.addr))
-    rule = f"type nat hook postrouting priority 100; ip saddr {guest.addr} ip daddr 198.51.100.0/24 masquerade;"
-    run("nft", f"table ip guest {{ chain out {{ {rule} }}; }}")
-    Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
     guest.run("""
-        ip route add 198.51.100.0/24 via 192.0.2.1
         modprobe -a rdma_rxe rdma_ucm nvme_rdma && rdma link add rxe0 type rxe netdev eth0
         ulimit -l unlimited
         cd /tmp
@@ -57,9 +47,6 @@ def rdma_guest(lab, guest):
     """)
     yield guest
     print((lab.shared / "gateway.log").read_text())
-    guest.power_off()
-    Path("/proc/sys/net/ipv4/ip_forward").write_text("0")
-    run("nft", "delete table ip guest")
     lab.disturb_cluster()
 
 
