@@ -1,6 +1,7 @@
 import random
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from control.model.config import Config, parse_config
@@ -73,3 +74,9 @@ def test_a_damaged_file_loads_or_is_refused_but_never_crashes():
         except GatewayError:
             refused += 1
     assert 0 < refused < 300
+
+
+def test_every_key_is_documented():
+    manual = (SHIPPED.parent / "docs/configuration.md").read_text()
+    keys = {key for section in msgspec.structs.fields(Config) for key in section.type.__struct_fields__}
+    assert {key for key in keys if f"`{key}`" not in manual} == set()
