@@ -39,7 +39,11 @@ class RosterStore:
         self.latest = Roster()
 
     async def look(self) -> Sight:
-        sight = await self._threads(self._read, self.latest)
+        known = self.latest
+        sight = await self._threads(self._read, known)
+        # Even a lower generation is news, if nothing else came meanwhile: the object was replaced.
+        if self.latest is known:
+            self.latest = sight.roster
         self._remember(sight.roster)
         return sight
 
