@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -129,7 +130,8 @@ def _drive(stage: str, command: list[str]) -> int:
     """Runs a program in the running lab, or else in one that lasts as long as the program."""
     temporary = not HOSTS.pid
     try:
-        images.build(stage)
+        for needed in ("lab", "gateway") if stage == "lab" else (stage,):
+            images.build(needed)
         if temporary:
             lifecycle.up(0, 1, "memstore")
         with service.serving(execute) as path:
@@ -169,6 +171,7 @@ def main(arguments: list[str]) -> int:
         if not program:
             _parser().parse_args(arguments)  # Help and mistakes need no root.
         machine.prepare()
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # Unwinds, so that a temporary lab goes.
         if program:
             return _run_program(arguments[0], arguments[1:])
         if (result := execute(arguments)) is not None:

@@ -66,16 +66,9 @@ def _present() -> dict[str, str]:
     return _list()
 
 
-def _make_base() -> None:
-    say("fetching Debian forky")
-    run("timeout", "120", engine(), "pull", "docker.io/library/debian:forky", check=False)
-    if "debian:forky" in {tag.removeprefix("docker.io/library/") for tag in _list()}:
-        run(engine(), "tag", "docker.io/library/debian:forky", BASE)
-        return
-    say("no image registry answers: making the base image from Debian's packages")
+def _bootstrap_base() -> None:
     install(mmdebstrap="mmdebstrap")
-    keyring = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-    if not keyring.exists():
+    if not Path("/usr/share/keyrings/debian-archive-keyring.gpg").exists():
         run("apt-get", "install", "-y", "debian-archive-keyring")
     # A snapshot mirror needs these, and the machine's own apt knows whether it uses one.
     options = run("apt-config", "dump", "Acquire::Check-Valid-Until", "Acquire::Check-Date").splitlines()
@@ -83,6 +76,17 @@ def _make_base() -> None:
         archive = f"{directory}/base.tar"
         run("mmdebstrap", "--variant=apt", *(f"--aptopt={option}" for option in options), "forky", archive)
         run(engine(), "import", archive, BASE)
+
+
+def _make_base() -> None:
+    """Debian's packages are needed anyway, and an image registry is not."""
+    say("making the base image from Debian's packages")
+    try:
+        _bootstrap_base()
+    except LabError as error:  # An older Ubuntu, for one, lacks the keys that sign forky.
+        say(f"{error}\npulling debian:forky instead")
+        run(engine(), "pull", "debian:forky")
+        run(engine(), "tag", "debian:forky", BASE)
 
 
 def _build_stage(name: str, tag: str) -> None:

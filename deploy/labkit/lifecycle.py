@@ -1,5 +1,6 @@
 """Brings the whole lab up and down, and runs programs in it."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -49,14 +50,16 @@ def _run_container(image: str, options: list[str], command: list[str]) -> int:
     terminal = ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
     inherited = [f"--env={name}" for name in os.environ if name.startswith("NVMEOF_")]
     common = [*containers.OPTIONS, *terminal, *inherited, "--env=PYTHONDONTWRITEBYTECODE=1", "--workdir=/src"]
-    with subprocess.Popen(
-        [engine(), "run", "--rm", "-i", *common, *options, "--entrypoint=", image, *command]
-    ) as child:
-        while True:
-            try:
-                return child.wait()
-            except KeyboardInterrupt:  # The program has the signal too, and may need the lab to clean up.
-                continue
+    name = containers.Container(f"run{os.getpid()}").name
+    arguments = ["run", "--rm", "-i", f"--name={name}", *common, *options, "--entrypoint=", image, *command]
+    child = subprocess.Popen([engine(), *arguments])
+    try:
+        with contextlib.suppress(KeyboardInterrupt):  # The program has the first one too, and may want to report.
+            child.wait()
+        return child.wait()
+    finally:
+        if child.returncode is None:
+            run(engine(), "kill", name, check=False)
 
 
 def run_as_host(stage: str, command: list[str], service: str) -> int:

@@ -90,6 +90,8 @@ def engine() -> str:
         '[engine]\nruntime = "runc"\nevents_logger = "none"\n'  # crun refuses hybrid cgroups.
     )
     os.environ["CONTAINERS_CONF"] = str(draft.replace(HOME / "containers.conf"))
+    if int(run("podman", "--version").split()[2].partition(".")[0]) < 4:
+        raise LabError("the build needs podman 4 or later, as in Debian 12 and Ubuntu 24.04")
     return "podman"
 
 
