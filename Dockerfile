@@ -23,6 +23,20 @@ RUN ./configure --with-rbd --with-rdma --with-uring --with-crypto --with-vfio-us
     --disable-unit-tests --disable-examples --without-nvme-cuse --target-arch=x86-64-v2 \
     && make -j"$(nproc)"
 
+# The same tarball, unpacked for Ceph's internal headers and the option tables that they are generated from.
+FROM source AS ceph-headers
+RUN --mount=type=bind,source=deploy/image/source,target=/supplied rm -r /source \
+    && sed "s|--strip-components=4 .*|--strip-components=2 --exclude='*/nvmeof/gateway' --wildcards \
+        '*/src/*.h' '*/src/*.hpp' '*/src/common/options/*'|" /usr/local/sbin/fetch-source | sh
+
+FROM compiler AS ceph-shim-tools
+RUN apt-install libboost-dev
+
+FROM ceph-shim-tools AS ceph-shim
+COPY --from=ceph-headers /source /ceph
+COPY spdk/direct/ceph/ /shim/
+RUN mkdir /opt/ceph-shim && /shim/compile /ceph /opt/ceph-shim/session.o
+
 FROM spdk-stock AS spdk-tools
 RUN apt-install ccache patch
 ENV PATH=/usr/lib/ccache:$PATH CCACHE_DIR=/ccache CCACHE_MAXSIZE=2G
@@ -31,6 +45,7 @@ FROM spdk-tools AS spdk
 COPY spdk/patches/ /patches/
 RUN --mount=type=cache,target=/ccache set -e; for patch in /patches/*.patch; do patch -p1 -i "$patch"; done; \
     make -s -j"$(nproc)" -C lib; make -s -j"$(nproc)" -C module
+COPY --from=ceph-shim /opt/ceph-shim /opt/ceph-shim
 
 FROM spdk AS target
 WORKDIR /src
@@ -135,3 +150,24 @@ CMD ["-c", "/src/ceph-nvmeof.conf"]
 FROM gateway-base AS gateway
 COPY --from=target /usr/local/bin/nvmf_tgt /usr/local/bin/
 COPY --from=package /package /opt/nvmeof
+
+# The stages below are for tests of the direct path. A sanitizer's finding ends the program.
+FROM spdk AS target-sanitized
+WORKDIR /src
+COPY spdk/ spdk/
+RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk SPDK_DIR=/spdk SANITIZE=address,undefined \
+    build/nvmf_tgt build/decoder_fuzz
+
+FROM gateway-base AS sanitizers
+RUN apt-install libasan8 libubsan1
+ENV UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 ASAN_OPTIONS=detect_leaks=0
+
+FROM sanitizers AS gateway-sanitized
+COPY --from=target-sanitized /src/spdk/build/nvmf_tgt /src/spdk/build/decoder_fuzz /usr/local/bin/
+COPY --from=package /package /opt/nvmeof
+
+# Ceph 18.
+FROM base AS ceph-trixie
+RUN mirror=$(apt-get update -qq && apt-get indextargets --format '$(REPO_URI)' | grep -v security | head -n 1) \
+    && echo "deb $mirror trixie main" >/etc/apt/sources.list.d/trixie.list \
+    && apt-install -t trixie ceph-mon ceph-osd ceph-common

@@ -1,6 +1,7 @@
 #include "bdev/client.h"
 
 #include "bdev/lease.h"
+#include "direct/direct.h"
 #include "util/job.h"
 #include "util/rpc.h"
 
@@ -241,7 +242,7 @@ struct map_wait {
 static int wait_for_map(struct job *job)
 {
     struct rbd_client *client = SPDK_CONTAINEROF(job, struct client_map_wait, job)->client;
-    int rc = exit_if_fenced(rados_wait_for_latest_osdmap(client->rados));
+    int rc = exit_if_fenced(rados_wait_for_latest_osdmap(client->rados)) ?: direct_await_latest_map(client->rados);
 
     return rc < 0 ? job_fail(job, rc, "Ceph client %s cannot get the OSD map", client->name) : 0;
 }

@@ -195,12 +195,15 @@ static void on_header_change(void *arg)
 
     if (!atomic_exchange(&image->header_change_posted, true))
         post_to_app_thread(&image->header_changed);
+    direct_header_changed(image);
 }
 
 void rbd_image_write_info(struct rbd_image *image, struct spdk_json_write_ctx *w)
 {
     uint64_t bdev_bytes = image->bdev.blockcnt * image->bdev.blocklen;
     struct rbd_counters counters;
+    bool direct;
+    const char *direct_reason = direct_describe(image, &direct);
 
     rbd_image_read_counters(image, &counters);
     spdk_json_write_object_begin(w);
@@ -210,8 +213,8 @@ void rbd_image_write_info(struct rbd_image *image, struct spdk_json_write_ctx *w
     spdk_json_write_named_bool(w, "shrunk", image->size_bytes < bdev_bytes);
     spdk_json_write_named_bool(w, "serving", image->serving);
     spdk_json_write_named_string(w, "error", image->error);
-    spdk_json_write_named_bool(w, "direct", false);
-    spdk_json_write_named_string(w, "direct_reason", "this target has no direct path");
+    spdk_json_write_named_bool(w, "direct", direct);
+    spdk_json_write_named_string(w, "direct_reason", direct_reason);
     spdk_json_write_named_uint64(w, "direct_ios", counters.direct_ios);
     spdk_json_write_named_uint64(w, "librbd_ios", counters.librbd_ios);
     spdk_json_write_object_end(w);
@@ -309,6 +312,8 @@ static int register_bdev(struct rbd_image *image)
     if (rc < 0) {
         bdev->ctxt = NULL;
         retire(image);
+    } else {
+        direct_image_registered(image);
     }
     return rc;
 }

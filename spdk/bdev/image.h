@@ -9,6 +9,7 @@
 
 #include "bdev/client.h"
 #include "nvmf/reservation.h"
+#include "direct/direct.h"
 #include "util/job.h"
 
 #define MAX_ENCRYPTION_LAYERS 16
@@ -58,6 +59,8 @@ struct rbd_image {
     _Atomic uint64_t size_bytes; /* in Ceph, which is less than the bdev's after a shrink */
 
     struct reservations reservations;
+
+    struct direct_gate direct;
 
     char error[256];
     uint64_t watch;

@@ -117,7 +117,7 @@ static void dispatch(struct rbd_io *io)
     /* Every acknowledged write is already on the OSDs. */
     if (spdk_unlikely(spdk_bdev_io_from_ctx(io)->type == SPDK_BDEV_IO_TYPE_FLUSH))
         rbd_io_finish(io, 0);
-    else
+    else if (!direct_submit(io))
         rbd_io_send_to_librbd(io);
 }
 
@@ -331,6 +331,7 @@ static void destroy_lane(void *lanes, void *context)
     add_counters(&lane->image->retired_counters, &lane->counters);
     LIST_REMOVE(lane, link);
     pthread_mutex_unlock(&g_lanes_lock);
+    direct_lane_destroy(&lane->direct);
     spdk_put_io_channel(spdk_io_channel_from_ctx(lane->reactor));
 }
 
@@ -350,7 +351,10 @@ static int create_reactor(void *device, void *context)
 
 static void destroy_reactor(void *device, void *context)
 {
-    mailbox_close(((struct rbd_reactor *)context)->completions);
+    struct rbd_reactor *reactor = context;
+
+    direct_reactor_destroy(&reactor->direct);
+    mailbox_close(reactor->completions);
 }
 
 void rbd_io_init(void)

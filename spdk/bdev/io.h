@@ -1,6 +1,6 @@
 /*
- * The I/O path. A request passes the image's gate, is counted in its lane, goes to librbd, and comes back to the
- * reactor that submitted it:  rbd_io_submit -> admit -> dispatch -> rbd_io_send_to_librbd -> rbd_io_finish.
+ * The I/O path. A request passes the image's gate, is counted in its lane, goes to an OSD or to librbd, and comes
+ * back to its reactor:  rbd_io_submit -> admit -> dispatch -> direct_submit, rbd_io_send_to_librbd -> rbd_io_finish.
  */
 #pragma once
 
@@ -14,6 +14,7 @@ struct rbd_reactor {
     struct mailbox *completions;
     struct rbd_io_queue awaiting_lease;
     struct spdk_poller *lease_poller;
+    struct direct_reactor direct;
 };
 
 /* One per image and reactor. Only that reactor writes to it. */
@@ -23,6 +24,7 @@ struct rbd_lane {
     uint32_t in_flight;
     struct rbd_io_queue held;
     SLIST_HEAD(, rbd_drain) drains;
+    struct direct_lane direct;
     struct rbd_counters counters;
     LIST_ENTRY(rbd_lane) link;
 };
@@ -43,6 +45,8 @@ struct rbd_io {
     int result;
     uint64_t zeroed;
     void *scratch;
+
+    struct direct_io direct;
 };
 
 void rbd_io_init(void);

@@ -34,6 +34,7 @@ static void conclude(struct rbd_io *io, int result)
     struct spdk_bdev_io *bdev_io = spdk_bdev_io_from_ctx(io);
 
     free(io->scratch);
+    direct_after_librbd(io, result);
     if (spdk_unlikely(result < 0 && result != -EILSEQ))
         SPDK_ERRLOG_RATELIMIT("I/O to %s failed: %s\n", bdev_io->bdev->name, spdk_strerror(-result));
     /* Only a plain write is sure to have been through an OSD. */
@@ -78,10 +79,20 @@ static void step_succeeded(struct rbd_io *io)
     start_step(io);
 }
 
+static void lock_taken(struct rbd_io *io, int result)
+{
+    if (result < 0)
+        conclude(io, result);
+    else
+        start_step(io);
+}
+
 static void step_done(struct letter *letter)
 {
     struct rbd_io *io = SPDK_CONTAINEROF(letter, struct rbd_io, completion);
 
+    if (spdk_unlikely(io->result == -EROFS) && direct_retry_with_lock(io, lock_taken))
+        return;
     if (spdk_unlikely(io->result < 0))
         conclude(io, io->result);
     else
@@ -95,7 +106,7 @@ static void on_completion(rbd_completion_t completion, void *arg)
 
     io->result = exit_if_fenced(rbd_aio_get_return_value(completion));
     rbd_aio_release(completion);
-    mailbox_post(io->lane->reactor->completions, &io->completion);
+    direct_post_completion(io);
 }
 
 static int call_librbd(struct rbd_io *io, rbd_completion_t completion)
@@ -125,7 +136,7 @@ static int call_librbd(struct rbd_io *io, rbd_completion_t completion)
         bool copy = bdev_io->type == SPDK_BDEV_IO_TYPE_COPY;
         uint64_t source = copy ? bdev_io->u.bdev.copy.src_offset_blocks * bdev_io->bdev->blocklen : io->offset;
 
-        io->scratch = malloc(io->length);
+        io->scratch = io->scratch ?: malloc(io->length);
         return io->scratch ? rbd_aio_read(image, source, io->length, io->scratch, completion) : -ENOMEM;
     }
     default:
@@ -137,6 +148,7 @@ static void start_step(struct rbd_io *io)
 {
     rbd_completion_t completion;
 
+    io->completion.deliver = step_done;
     rbd_aio_create_completion(io, on_completion, &completion);
     int rc = call_librbd(io, completion);
     if (spdk_unlikely(rc < 0)) {
@@ -148,9 +160,9 @@ static void start_step(struct rbd_io *io)
 void rbd_io_send_to_librbd(struct rbd_io *io)
 {
     io->lane->counters.librbd_ios++;
-    io->completion.deliver = step_done;
     io->step = RBD_STEP_MAIN;
     io->zeroed = 0;
     io->scratch = NULL;
+    direct_before_librbd(io);
     start_step(io);
 }

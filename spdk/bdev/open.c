@@ -107,12 +107,15 @@ int rbd_image_open(struct rbd_image *image, struct job *job, rbd_update_callback
         rbd_close(image->handle);
     if (rc < 0)
         rados_ioctx_destroy(image->pool);
+    else
+        direct_open(image);
     return exit_if_fenced(rc);
 }
 
 void rbd_image_close(struct rbd_image *image)
 {
     rbd_update_unwatch(image->handle, image->watch);
+    direct_close(image);
     rbd_close(image->handle);
     rados_ioctx_destroy(image->pool);
 }

@@ -129,6 +129,7 @@ void rbd_image_serve(struct rbd_image *image, struct spdk_json_val *fenced, stru
     if (!handover)
         return;
     rbd_image_hold(image);
+    direct_serve(image);
     image->serving = true;
     handover->fenced = fenced;
     handover->job.run = take_over;
@@ -150,7 +151,9 @@ static int release_lock(struct job *job)
 
 static void drained(struct rbd_drain *drain)
 {
-    job_start(&SPDK_CONTAINEROF(drain, struct handover, drain)->job);
+    struct handover *handover = SPDK_CONTAINEROF(drain, struct handover, drain);
+
+    direct_withdraw(handover->image, &handover->job);
 }
 
 void rbd_image_withdraw(struct rbd_image *image, struct spdk_jsonrpc_request *request)

@@ -1,0 +1,137 @@
+/* Which images may go direct. It is a list of what is allowed, so whatever Ceph adds later stays on librbd. */
+#include "direct/gate.h"
+
+#include "bdev/lease.h"
+
+#define PLAIN_FEATURES                                                                                                 \
+    (RBD_FEATURE_LAYERING | RBD_FEATURE_STRIPINGV2 | RBD_FEATURE_EXCLUSIVE_LOCK | RBD_FEATURE_OBJECT_MAP |             \
+     RBD_FEATURE_FAST_DIFF | RBD_FEATURE_DEEP_FLATTEN | RBD_FEATURE_DATA_POOL | RBD_FEATURE_OPERATIONS)
+#define PLAIN_OPERATIONS                                                                                               \
+    (RBD_OPERATION_FEATURE_CLONE_PARENT | RBD_OPERATION_FEATURE_CLONE_CHILD | RBD_OPERATION_FEATURE_GROUP |            \
+     RBD_OPERATION_FEATURE_SNAP_TRASH)
+#define FSID_BYTES 37
+
+static const char UNREADABLE[] = "the image's header could not be read";
+
+/* Settings that librbd applies to each request. */
+static const struct {
+    const char *name, *plain_value, *obstacle;
+} SETTINGS[] = {
+    {"rbd_cache", "false", "rbd_cache is set on the pool or the image"},
+    {"rbd_persistent_cache_mode", "disabled", "rbd_persistent_cache_mode is set"},
+    {"rbd_parent_cache_enabled", "false", "rbd_parent_cache_enabled is set"},
+    {"rbd_plugins", "", "rbd_plugins is set"},
+    {"rbd_read_from_replica_policy", "default", "rbd_read_from_replica_policy is set"},
+    {"rbd_compression_hint", "none", "rbd_compression_hint is set"},
+    {"rbd_qos_iops_limit", "0", "rbd_qos_iops_limit is set"},
+    {"rbd_qos_bps_limit", "0", "rbd_qos_bps_limit is set"},
+    {"rbd_qos_read_iops_limit", "0", "rbd_qos_read_iops_limit is set"},
+    {"rbd_qos_read_bps_limit", "0", "rbd_qos_read_bps_limit is set"},
+    {"rbd_qos_write_iops_limit", "0", "rbd_qos_write_iops_limit is set"},
+    {"rbd_qos_write_bps_limit", "0", "rbd_qos_write_bps_limit is set"},
+};
+
+int read_geometry(struct rbd_image *image)
+{
+    struct direct_gate *gate = &image->direct;
+    struct object_set *objects = &gate->objects;
+    const char *namespace = image->spec.namespace_name ?: "";
+    rbd_image_info_t info;
+    uint8_t old_format;
+
+    if (rbd_get_old_format(image->handle, &old_format) < 0 || old_format ||
+        rbd_stat(image->handle, &info, sizeof(info)) < 0 ||
+        rbd_get_block_name_prefix(image->handle, objects->prefix, sizeof(objects->prefix)) < 0 ||
+        strlen(namespace) > OSD_MAX_NAMESPACE_BYTES || !ceph_parse_address(image->client->address, &gate->address))
+        return -ENOTSUP;
+    gate->order = info.order;
+    objects->pool = rbd_get_data_pool_id(image->handle);
+    objects->prefix_length = strlen(objects->prefix);
+    objects->namespace_length = strlen(strcpy(objects->namespace, namespace));
+    return 0;
+}
+
+static const char *settings_obstacle(rbd_image_t handle)
+{
+    rbd_config_option_t options[256];
+    int count = SPDK_COUNTOF(options);
+    const char *obstacle = NULL;
+
+    if (exit_if_fenced(rbd_config_image_list(handle, options, &count)) < 0)
+        return UNREADABLE;
+    for (int i = 0; i < count; i++) {
+        for (size_t s = 0; s < SPDK_COUNTOF(SETTINGS); s++) {
+            if (strcmp(options[i].name, SETTINGS[s].name) == 0 &&
+                strcasecmp(options[i].value, SETTINGS[s].plain_value) != 0)
+                obstacle = SETTINGS[s].obstacle;
+        }
+    }
+    rbd_config_image_list_cleanup(options, count);
+    return obstacle;
+}
+
+static const char *mirror_obstacle(rbd_image_t handle)
+{
+    rbd_mirror_image_info_t info;
+
+    if (exit_if_fenced(rbd_mirror_image_get_info(handle, &info, sizeof(info))) < 0)
+        return UNREADABLE;
+    bool mirrored = info.state != RBD_MIRROR_IMAGE_DISABLED;
+    rbd_mirror_image_get_info_cleanup(&info);
+    return mirrored ? "the image is mirrored" : NULL;
+}
+
+static const char *layout_obstacle(struct rbd_image *image, struct inspection *found)
+{
+    uint64_t features, operations, stripe_count, overlap;
+
+    if (exit_if_fenced(rbd_get_features(image->handle, &features)) < 0 ||
+        rbd_get_op_features(image->handle, &operations) < 0 || rbd_get_stripe_count(image->handle, &stripe_count) < 0 ||
+        rbd_get_overlap(image->handle, &overlap) < 0 || rbd_get_size(image->handle, &found->size_bytes) < 0)
+        return UNREADABLE;
+    found->has_parent = overlap > 0;
+    if (!(features & RBD_FEATURE_EXCLUSIVE_LOCK))
+        found->write_obstacle = "writes take librbd: the image lacks the exclusive-lock feature";
+    if (features & RBD_FEATURE_JOURNALING)
+        return "the image has the journaling feature";
+    if (features & RBD_FEATURE_MIGRATING)
+        return "the image is being migrated";
+    if (features & ~PLAIN_FEATURES || operations & ~PLAIN_OPERATIONS)
+        return "the image has a feature that the direct path does not know";
+    if (stripe_count != 1 || image->stripe_unit != UINT64_C(1) << image->direct.order)
+        return "the image is striped";
+    /* librbd keeps the cache that it had when it opened the image, whatever the settings have become. */
+    return image->cache_forced ? SETTINGS[0].obstacle : NULL;
+}
+
+static struct ceph_session *open_session(rados_t rados, const char **obstacle)
+{
+    char fsid[FSID_BYTES] = "";
+
+    rados_cluster_fsid(rados, fsid, sizeof(fsid));
+    return ceph_session_open(rados_cct(rados), fsid, obstacle);
+}
+
+void inspect_image(struct rbd_image *image, struct inspection *found)
+{
+    *found = (struct inspection){.header_changes = image->direct.header_changes};
+    found->obstacle =
+        layout_obstacle(image, found) ?: mirror_obstacle(image->handle) ?: settings_obstacle(image->handle);
+    found->failed = found->obstacle == UNREADABLE;
+    if (found->obstacle)
+        return;
+    found->session = open_session(image->client->rados, &found->obstacle);
+    if (found->session && ceph_session_follow_pool(found->session, image->direct.objects.pool) < 0)
+        found->obstacle = "the direct path could not get the OSD map";
+    found->failed = found->obstacle != NULL;
+}
+
+int direct_await_latest_map(rados_t rados)
+{
+    char fsid[FSID_BYTES] = "";
+
+    rados_cluster_fsid(rados, fsid, sizeof(fsid));
+    struct ceph_session *session = ceph_session_find(rados_cct(rados), fsid);
+    /* A session that is yet to be opened starts from the newest map. */
+    return session ? ceph_session_await_latest_map(session) : 0;
+}

@@ -1,0 +1,35 @@
+/*
+ * One thread's requests to the OSDs: routes them, keeps the connections, and sees a write through to its answer.
+ * Nothing here blocks, and the threads share only the published map and a count of connections.
+ */
+#pragma once
+
+#include "direct/connection.h"
+
+struct osd_queue;
+
+/* A queue's traffic on behalf of one librbd client, whose address it uses. */
+struct osd_sender;
+
+/* `wake` asks for a call of osd_queue_flush() once the caller has finished its batch of submissions. */
+struct osd_queue *osd_queue_create(void (*wake)(struct osd_queue *queue));
+void osd_queue_destroy(struct osd_queue *queue);
+
+/* Readable when osd_queue_poll() has work. Only poll and flush call requests back. */
+int osd_queue_fd(const struct osd_queue *queue);
+bool osd_queue_poll(struct osd_queue *queue);
+void osd_queue_flush(struct osd_queue *queue);
+
+/* Counted references. The last one may go only when the sender has no requests. */
+struct osd_sender *osd_sender_get(struct osd_queue *queue, struct ceph_session *session,
+                                  const struct ceph_address *address);
+void osd_sender_put(struct osd_sender *sender);
+
+/*
+ * Takes a request whose `op` and `done` are set. Returns false if it cannot go now, for instance while the connection
+ * is being made. Then it is the caller's again, and nothing was sent.
+ */
+bool osd_submit(struct osd_sender *sender, struct osd_request *request);
+
+/* Whether an OSD's latest answer to any queue was that it will not talk to us. */
+bool osd_queues_are_refused(void);

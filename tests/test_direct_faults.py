@@ -1,0 +1,136 @@
+"""Direct requests that are in flight while connections, OSDs and maps fail or change."""
+
+import concurrent.futures
+
+import pytest
+from support.direct import (
+    BLOCK,
+    OBJECT,
+    Disk,
+    create_image,
+    direct_sockets,
+    direct_traffic_held,
+    start_held_write,
+)
+from support.waiting import wait_for
+
+OLD, NEW, MARK = b"o" * BLOCK, b"n" * BLOCK, b"m" * BLOCK
+OFFSETS = range(0, 16 * OBJECT, OBJECT)
+three_osds = pytest.mark.lab(osds=3, store="bluestore")
+
+
+@pytest.fixture
+def disk(lab):
+    disk = Disk(lab, create_image(lab, "image"))
+    disk.write_until_direct(OLD, *OFFSETS)
+    return disk
+
+
+def object_name(lab, offset):
+    with lab.image("image", read_only=True) as image:
+        return f"{image.block_name_prefix()}.{offset // OBJECT:016x}"
+
+
+def placement(lab, offset):
+    return lab.ceph_json("osd", "map", lab.pool, object_name(lab, offset))
+
+
+def start_writes(disk):
+    return [disk.start_write(offset, NEW) for offset in OFFSETS]
+
+
+def assert_written(lab, disk, writes):
+    for write in writes:
+        write.result(90).check()
+    data = lab.image_bytes("image")
+    assert {data[offset : offset + BLOCK] for offset in OFFSETS} == {NEW}
+    disk.write_until_direct(OLD, *OFFSETS)
+
+
+def test_a_resent_write_is_not_applied_twice(lab, disk):
+    name, before = object_name(lab, 0), disk.path
+    with direct_traffic_held(disk.gateway, replies=True):
+        write = disk.start_write(0, NEW)
+        wait_for(lambda: lab.ioctx.read(name, BLOCK) == NEW, "the first copy to land")
+        lab.ioctx.write(name, MARK)  # A second execution would show by replacing this.
+        lab.ceph("osd", "down", "0")
+        write.result(60).check()
+    assert lab.ioctx.read(name, BLOCK) == MARK
+    assert disk.path.librbd_ios == before.librbd_ios
+
+
+def test_a_pg_split_resends_writes_and_redoes_reads(lab, disk):
+    with direct_traffic_held(disk.gateway) as ports:
+        writes = [start_held_write(disk, ports, 0, NEW), *start_writes(disk)[1:]]
+        read = disk.start_read(BLOCK, BLOCK)
+        lab.ceph("osd", "pool", "set", lab.pool, "pg_num", "24")
+        assert read.result(25).check().data == bytes(BLOCK)  # Sooner than a stall would be noticed.
+        assert_written(lab, disk, writes)
+
+
+@pytest.mark.parametrize(
+    ("stop", "resume"),
+    [
+        ("osd pause", "osd unpause"),
+        ("osd pool set-quota rbd max_objects 1", "osd pool set-quota rbd max_objects 0"),
+    ],
+    ids=["paused", "full"],
+)
+def test_writes_wait_while_the_pool_takes_none(lab, disk, stop, resume):
+    with direct_traffic_held(disk.gateway) as ports:
+        writes = start_writes(disk)
+        lab.ceph(*stop.split())
+        wait_for(lambda: not {each[0] for each in direct_sockets(disk.gateway)} & set(ports), "the map to arrive", 25)
+    writes += start_writes(disk)
+    assert not concurrent.futures.wait(writes, timeout=1).done
+    lab.ceph(*resume.split())
+    assert_written(lab, disk, writes)
+
+
+@pytest.mark.long
+def test_a_connection_that_swallows_requests_is_replaced(lab, disk):
+    with direct_traffic_held(disk.gateway):
+        assert_written(lab, disk, start_writes(disk))
+
+
+@three_osds
+def test_a_slow_osd_holds_up_only_its_own_requests(lab, disk):
+    primaries = {offset: placement(lab, offset)["acting_primary"] for offset in OFFSETS[:8]}
+    slow = primaries[0]
+    lab.osd(slow, "pause")
+    stuck = [disk.start_read(0, BLOCK) for _ in range(32)]
+    others = [offset for offset, primary in primaries.items() if primary != slow]
+    assert others
+    assert disk.goes_direct(lambda: [disk.start_read(offset, BLOCK).result(5).check() for offset in others])
+    assert not any(read.done() for read in stuck)
+    lab.osd(slow, "resume")
+    assert {read.result(60).check().data for read in stuck} == {OLD}
+
+
+@three_osds
+def test_writes_follow_their_pgs_to_other_osds(lab, disk):
+    victim, before = placement(lab, 0)["acting_primary"], disk.path
+    lab.osd(victim, "pause")
+    writes = start_writes(disk)
+    lab.osd(victim, "kill")
+    concurrent.futures.wait(writes, timeout=60)
+    assert disk.path.librbd_ios == before.librbd_ios
+    assert_written(lab, disk, writes)
+
+
+@pytest.mark.long
+@three_osds
+def test_writes_that_an_osd_backs_off_are_sent_again(lab, disk):
+    """A PG with fewer replicas than min_size tells clients to back off, and drops their requests."""
+    lab.ceph("osd", "pool", "set", lab.pool, "min_size", "2")
+    pg = placement(lab, 0)
+    replica = pg["acting"][1]
+    lab.osd(replica, "pause")
+    write = disk.start_write(0, NEW)
+    lab.osd(replica, "kill")
+    wait_for(lambda: "peered" in lab.ceph("pg", "stat"), "the PG to stop serving")
+    second = disk.start_write(BLOCK, NEW)
+    assert not concurrent.futures.wait([write, second], timeout=1).done
+    lab.ceph("osd", "pool", "set", lab.pool, "min_size", "1")
+    assert not concurrent.futures.wait([write, second], timeout=15).not_done  # Sooner than a stall would be noticed.
+    assert disk.read(0, 2 * BLOCK) == NEW + NEW

@@ -1,0 +1,25 @@
+"""The decoders' fuzzer and the target itself, built with AddressSanitizer and UndefinedBehaviorSanitizer."""
+
+import json
+
+import pytest
+from support.differential import run_differential
+from support.waiting import wait_for
+
+pytestmark = pytest.mark.lab(gateways=0)
+
+
+def test_the_decoders_survive_fuzzing(lab):
+    node = lab.add_gateway(image="gateway-sanitized", command=["decoder_fuzz", "1", "5000"])
+    wait_for(lambda: not node.running, "the fuzzer to end", 200)
+    last_line = node.logs().splitlines()[-1]
+    assert last_line.startswith("{"), node.logs()[-4000:]
+    summary = json.loads(last_line)
+    assert summary["rounds"] == 5000
+    assert min(summary["answers"], summary["rejections"]) > 1000
+
+
+def test_the_target_runs_clean(lab):
+    target = lab.add_gateway(image="gateway-sanitized").target_pid
+    run_differential(lab, seed=9, rounds=6, generations=1)
+    assert lab.gateway.target_pid == target  # A finding ends it.

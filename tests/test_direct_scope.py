@@ -1,0 +1,120 @@
+"""Which images go direct, and what the operator is told about the others."""
+
+import random
+import uuid
+
+import pytest
+import rbd
+from support.direct import BLOCK, KIB, MIB, OBJECT, Disk, assert_stays_on_librbd, create_image
+from support.nvme import Status
+
+DATA = random.Random(0).randbytes(4 * KIB)
+
+
+def test_a_default_image_goes_direct(lab):
+    lab.rbd("create", "--size=16M", "image")
+    disk, data = Disk(lab, "image", block_size=512), random.Random(1).randbytes(MIB)
+    assert (disk.path.direct, disk.path.reason) == (True, "")
+    assert disk.read_until_direct(8 * MIB, 4 * KIB) == bytes(4 * KIB)  # No such object.
+    across = 4 * MIB - 3 * BLOCK
+    disk.write_until_direct(data, across)
+    assert disk.read_until_direct(across, MIB) == data
+    assert disk.read_until_direct(across + MIB - BLOCK, 2 * BLOCK) == data[-BLOCK:] + bytes(BLOCK)  # Past its end.
+    assert lab.image_bytes("image") == bytes(across) + data + bytes(15 * MIB - across)
+
+
+def test_rados_namespaces_are_kept_apart(lab):
+    lab.rbd("namespace", "create", "rbd/tenant")
+    lab.rbd("create", "--size=4M", "rbd/tenant/image")
+    disk = Disk(lab, "image", rados_namespace_name="tenant")
+    disk.write_until_direct(DATA[::-1], 0)
+    assert disk.goes_direct(lambda: disk.write(0, DATA))
+    assert disk.read_until_direct(0, len(DATA)) == lab.image_bytes("rbd/tenant/image")[: len(DATA)] == DATA
+
+
+def test_a_shrunk_image_refuses_io_past_its_end(lab):
+    disk = Disk(lab, create_image(lab, "image"))
+    disk.write_until_direct(DATA, OBJECT + 8 * KIB)
+    lab.rbd("resize", "--allow-shrink", f"--size={OBJECT + 8 * KIB}B", "image")
+    read = disk.host.read_command(disk.nsid, (OBJECT + 8 * KIB) // BLOCK, 1)
+    assert disk.host.execute(read).status == Status.LBA_OUT_OF_RANGE
+    assert disk.start_write(OBJECT + 8 * KIB, DATA).result(60).status == Status.LBA_OUT_OF_RANGE
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (["--stripe-unit=64K", "--stripe-count=2"], "striped"),
+        (["--image-feature=exclusive-lock,journaling"], "journaling"),
+    ],
+)
+def test_unusual_layouts_stay_on_librbd(lab, options, reason):
+    lab.rbd("create", "--size=16M", *options, "image")
+    assert_stays_on_librbd(Disk(lab, "image"), reason)
+
+
+def test_settings_take_an_image_off_the_direct_path_and_back(lab):
+    disk = Disk(lab, create_image(lab, "image"))
+    for name, value in [("rbd_qos_iops_limit", "100000"), ("rbd_read_from_replica_policy", "balance")]:
+        disk.write_until_direct(DATA, 0)
+        lab.rbd("config", "image", "set", "image", name, value)
+        assert_stays_on_librbd(disk, name)
+        lab.rbd("config", "image", "remove", "image", name)
+    disk.write_until_direct(DATA, 0)
+
+
+def test_a_mirrored_image_never_goes_direct(lab):
+    lab.rbd("mirror", "pool", "enable", "rbd", "image")
+    lab.rbd("mirror", "image", "enable", create_image(lab, "before"), "snapshot")
+    assert_stays_on_librbd(disk := Disk(lab, "before"), "mirrored")
+    assert disk.path.direct_ios == 0
+    disk = Disk(lab, create_image(lab, "while-serving"))
+    disk.write_until_direct(DATA, 0)
+    lab.rbd("mirror", "image", "enable", disk.image, "snapshot")
+    assert_stays_on_librbd(disk, "mirrored")
+
+
+def test_an_encrypted_image_never_goes_direct(lab):
+    """Set up through the target's own calls, which take the passphrase with no key server."""
+    with lab.image(create_image(lab, "secret", 32 * MIB)) as image:
+        image.encryption_format(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "passphrase")
+    plain, spdk = Disk(lab, create_image(lab, "plain")), lab.gateway.spdk
+    client = spdk("bdev_get_bdevs")[0]["driver_specific"]["rbd"]["cluster_name"]
+    spec = {"cluster_name": client, "pool_name": "rbd", "namespace_name": "", "rbd_name": "secret", "block_size": BLOCK}
+    spec |= {"encryption": [{"format": "luks1", "passphrase": "passphrase"}], "read_only": False, "auto_resize": False}
+    spdk("bdev_rbd_create", name="secret", uuid=str(uuid.uuid4()), direct=True, **spec)
+    lab.gateway.disturbed = True
+    spdk("bdev_rbd_serve", name="secret", fenced=[])
+    (group,) = (number for number, (_, nsids) in plain.host.ana_groups().items() if plain.nsid in nsids)
+    namespace = {"bdev_name": "secret", "anagrpid": group}
+    nsid = spdk("nvmf_subsystem_add_ns", nqn=plain.export.nqn, namespace=namespace)
+    for _ in range(40):
+        plain.host.write(nsid, 0, DATA)
+        assert plain.host.read(nsid, 0, len(DATA) // BLOCK) == DATA
+    (info,) = spdk("bdev_rbd_get_images", name="secret")
+    assert (info["direct"], info["direct_reason"], info["direct_ios"]) == (False, "the image is encrypted", 0)
+    assert DATA[:64] not in lab.image_bytes("secret")
+
+
+def test_a_replicated_data_pool_goes_direct(lab):
+    lab.ceph("osd", "pool", "create", "data", "4")
+    lab.rbd("create", "--size=4M", "--data-pool=data", "replicated")
+    disk = Disk(lab, "replicated")
+    disk.write_until_direct(DATA[::-1], 0)
+    assert disk.goes_direct(lambda: disk.write(0, DATA))
+    assert lab.image_bytes("replicated")[: len(DATA)] == DATA
+
+
+@pytest.mark.lab(config={"spdk.direct_path": False})
+def test_one_setting_turns_it_off(lab):
+    assert_stays_on_librbd(Disk(lab, create_image(lab, "image")), "direct_path is off")
+
+
+@pytest.mark.long
+@pytest.mark.lab(osds=3, store="bluestore")
+def test_an_erasure_coded_data_pool_stays_on_librbd(lab):
+    lab.ceph("osd", "erasure-code-profile", "set", "small", "k=2", "m=1", "crush-failure-domain=osd")
+    lab.ceph("osd", "pool", "create", "coded", "4", "erasure", "small")
+    lab.ceph("osd", "pool", "set", "coded", "allow_ec_overwrites", "true")
+    lab.rbd("create", "--size=4M", "--data-pool=coded", "image")
+    assert_stays_on_librbd(Disk(lab, "image"), "erasure-coded")
