@@ -78,10 +78,9 @@ def test_a_pg_split_resends_writes_and_redoes_reads(lab, disk):
 )
 def test_writes_wait_while_the_pool_takes_none(lab, disk, stop, resume):
     with direct_traffic_held(disk.gateway) as ports:
-        writes = start_writes(disk)
+        writes = [start_held_write(disk, ports, offset, NEW) for offset in OFFSETS]
         lab.ceph(*stop.split())
         wait_for(lambda: not {each[0] for each in direct_sockets(disk.gateway)} & set(ports), "the map to arrive", 25)
-    writes += start_writes(disk)
     assert not concurrent.futures.wait(writes, timeout=1).done
     lab.ceph(*resume.split())
     assert_written(lab, disk, writes)
