@@ -20,7 +20,7 @@ _EXPORTS_KEY = "metadata_NVME_IMAGE_IDENTIFICATION"
 _AUTO_RESIZE_KEY = "metadata_NVME_GATEWAY_AUTO_RESIZE"
 _RESERVATION_KEY = "metadata_reservation_key"
 _EXPORT_SEPARATOR = "___"
-_REMOVE_WAIT_SEC = 10
+_PEER_WAIT_SEC = 10
 _FORMATS = {"luks1": rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "luks2": rbd.RBD_ENCRYPTION_FORMAT_LUKS2}
 
 
@@ -90,7 +90,7 @@ class Images:
             try:
                 rbd.RBD().create(ioctx, image.name, namespace.size, data_pool=namespace.rbd_data_pool_name or None)
             except rbd.ImageExists:
-                size = self.size(image)
+                size = self._size_once_created(image)
                 require(size == namespace.size, f"Image {image} already exists with {size} bytes", errno.EEXIST)
                 return False
             except rbd.Error:
@@ -103,6 +103,15 @@ class Images:
                 self.remove(image)
                 raise
         return True
+
+    def _size_once_created(self, image: ImageSpec) -> int:
+        """An image's name is taken before its header exists, so a request that races its creation waits."""
+        deadline = time.monotonic() + _PEER_WAIT_SEC
+        while time.monotonic() < deadline:
+            with contextlib.suppress(GatewayError):
+                return self.size(image)
+            time.sleep(0.01)
+        return self.size(image)
 
     def _explain_failed_creation(self, ioctx: Any, namespace: Namespace) -> None:
         image, data_pool = namespace.image, namespace.rbd_data_pool_name
@@ -130,7 +139,7 @@ class Images:
 
     def remove(self, image: ImageSpec) -> None:
         """Waits a little for the other gateways to close it."""
-        deadline = time.monotonic() + _REMOVE_WAIT_SEC
+        deadline = time.monotonic() + _PEER_WAIT_SEC
         with self._pool(image, "remove") as ioctx, contextlib.suppress(rbd.ImageNotFound):
             while True:
                 try:
