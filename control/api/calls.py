@@ -33,12 +33,12 @@ def rpc(handler: H) -> H:
     return handler
 
 
-async def settle(node: Node, change: Change) -> str:
+async def settle(node: Node, change: Change, wait_sec: float = APPLY_WAIT_SEC) -> str:
     """Waits until a stored change has its effect here. Returns a warning if that takes long."""
     if node.incarnation is None:
         return ""
     try:
-        if failure := await node.incarnation.reconciler.settle(change, APPLY_WAIT_SEC):
+        if failure := await node.incarnation.reconciler.settle(change, wait_sec):
             raise NotApplied(failure)
     except TimeoutError:
         return "Stored, but still being applied: see `nvmeof-cli status`"
@@ -49,11 +49,11 @@ async def commit(node: Node, plan: Plan) -> pb.req_status:
     return pb.req_status(error_message=await settle(node, await node.store.commit(plan)))
 
 
-async def commit_or_undo(node: Node, plan: Plan) -> pb.req_status:
+async def commit_or_undo(node: Node, plan: Plan, wait_sec: float = APPLY_WAIT_SEC) -> pb.req_status:
     """For an addition. One that the target refuses from the start was a bad request, so it is taken back."""
     change = await node.store.commit(plan)
     try:
-        return done(await settle(node, change))
+        return done(await settle(node, change, wait_sec))
     except NotApplied as refusal:
 
         def undo(state: State) -> Change:

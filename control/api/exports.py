@@ -6,7 +6,7 @@ import errno
 
 from msgspec.structs import replace
 
-from control.api.calls import OWNERSHIP_WAIT_SEC, commit_or_undo
+from control.api.calls import APPLY_WAIT_SEC, OWNERSHIP_WAIT_SEC, commit_or_undo
 from control.ha import balance
 from control.ha.node import Node
 from control.model.errors import GatewayError, require
@@ -17,6 +17,8 @@ from control.target.rpc import TargetError
 
 _CLEAN_UPS_AT_ONCE = 8
 _CLEAN_UP_WAIT_SEC = 15
+# LUKS is slow on purpose, and a wrong passphrase shows only at the end.
+_UNLOCK_WAIT_SEC = 90
 
 
 async def export(node: Node, draft: Namespace) -> tuple[Namespace, str]:
@@ -46,7 +48,7 @@ async def export(node: Node, draft: Namespace) -> tuple[Namespace, str]:
         earlier_marks = await images.threads(_prepare, node, draft, created)
         if draft.anagrpid:
             await node.pins.add(draft.uuid)
-        outcome = await commit_or_undo(node, plan)
+        outcome = await commit_or_undo(node, plan, _UNLOCK_WAIT_SEC if passphrases else APPLY_WAIT_SEC)
     except GatewayError as error:
         await clean_up_after(node, [replace(draft, trash_image=created)])
         if isinstance(error, TargetError):

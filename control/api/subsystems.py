@@ -145,7 +145,10 @@ def _endpoints(
 async def add_kmip_server_endpoints(node: Node, request: pb.add_kmip_server_endpoints_req) -> pb.req_status:
     endpoints = _endpoints(request)
     change = await node.store.commit(lambda state: rules.add_kmip_endpoints(state, endpoints))
-    return done(*(f"{names.endpoint(e.address, e.port)} was there already" for e in endpoints if e not in change.put))
+    return done(
+        *(f"{names.endpoint(e.address, e.port)} was there already" for e in endpoints if e not in change.put),
+        *(f"This gateway lacks {path}" for path in node.key_servers.missing_files(request.server_name)),
+    )
 
 
 @rpc

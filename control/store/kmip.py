@@ -25,6 +25,13 @@ class KeyServers:
         self._cert_dir = config.cert_dir
         self._threads = Threads("kmip", 8)
 
+    def _files(self, server_name: str) -> list[Path]:
+        folder = Path(self._cert_dir.replace("{server_name}", server_name))
+        return [folder / f"{name}.pem" for name in ("ca_cert", "client_cert", "client_key")]
+
+    def missing_files(self, server_name: str) -> list[Path]:
+        return [path for path in self._files(server_name) if not path.is_file()]
+
     async def passphrases(self, scope: Scope, namespace: Namespace) -> list[str]:
         endpoints = scope.all(KmipEndpoint)
         return [await self._passphrase(endpoints, entry.key_id) for entry in namespace.encryption]
@@ -53,12 +60,12 @@ class KeyServers:
         from kmip.pie.client import ProxyKmipClient
         from kmip.services.kmip_protocol import KMIPProtocol
 
-        folder = Path(self._cert_dir.replace("{server_name}", endpoint.server_name))
+        authority, certificate, private_key = self._files(endpoint.server_name)
         # As with upstream, the server is trusted for its CA's signature, whatever name it carries.
-        context = ssl.create_default_context(cafile=folder / "ca_cert.pem")
+        context = ssl.create_default_context(cafile=authority)
         context.check_hostname = False
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        context.load_cert_chain(folder / "client_cert.pem", folder / "client_key.pem")
+        context.load_cert_chain(certificate, private_key)
         address = (endpoint.address.strip("[]"), endpoint.port)
         # The library's own `open` has neither IPv6 nor a time-out setting, so it is given the socket.
         with socket.create_connection(address, _TIMEOUT_SEC) as plain, context.wrap_socket(plain) as connection:
