@@ -214,16 +214,16 @@ def test_the_kernel_rides_through_a_kill_and_a_failback(lab, guest):
     export = lab.export(256 << 20, anagrpid=1)
     device = guest.attach(export)
     guest.run(f"""
-        mkfs.ext4 -q {device} && mkdir -p /tmp/disk && mount {device} /tmp/disk && rm -f /tmp/stop /tmp/status
+        mkfs.ext4 -q {device}; mkdir -p /tmp/disk; mount {device} /tmp/disk; cd /tmp
         (
             set +e; status=0
-            until [ -e /tmp/stop ] || [ $status != 0 ]; do
+            until [ -e /lab/shared/stop ] || [ $status != 0 ]; do
                 fio --name=check --directory=/tmp/disk --size=8M --rw=randwrite --bs=16k --direct=1 \\
                     --ioengine=libaio --iodepth=8 --verify=crc32c --verify_fatal=1 --randrepeat=0
                 status=$?
             done
-            echo $status >/tmp/status
-        ) >/tmp/fio.log 2>&1 &
+            echo $status >/lab/shared/status
+        ) >/lab/shared/fio.log 2>&1 &
     """)
 
     def is_written_through(gateway):
@@ -231,14 +231,14 @@ def test_the_kernel_rides_through_a_kill_and_a_failback(lab, guest):
             return gateway.api.namespace_get_io_stats(subsystem_nqn=export.nqn, nsid=export.nsid).num_write_ops
 
         before = writes()
-        wait_for(lambda: writes() > before + 100, f"writes through {gateway}")
+        wait_for(lambda: writes() > before + 100 or (lab.shared / "status").exists(), f"writes through {gateway}", 120)
 
     is_written_through(first)
     first.kill()
     is_written_through(second)
     first.start()
     is_written_through(first)
-    guest.run("touch /tmp/stop")
-    status = wait_for(lambda: guest.run("cat /tmp/status", check=False).stdout.strip())
-    assert status == "0", guest.run("cat /tmp/fio.log").stdout
+    (lab.shared / "stop").touch()
+    status = wait_for(lambda: (lab.shared / "status").read_text().strip(), ignore=FileNotFoundError)
+    assert status == "0", (lab.shared / "fio.log").read_text()
     guest.run(f"umount /tmp/disk && e2fsck -fn {device}")
