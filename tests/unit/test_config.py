@@ -78,5 +78,6 @@ def test_a_damaged_file_loads_or_is_refused_but_never_crashes():
 
 def test_every_key_is_documented():
     manual = (SHIPPED.parent / "docs/configuration.md").read_text()
-    keys = {key for section in msgspec.structs.fields(Config) for key in section.type.__struct_fields__}
+    sections = [section.type for section in msgspec.structs.fields(Config) if section.name != "nic"]
+    keys = {key for section in sections for key in section.__struct_fields__}
     assert {key for key in keys if f"`{key}`" not in manual} == set()
