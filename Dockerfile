@@ -53,6 +53,10 @@ COPY spdk/ spdk/
 RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk SPDK_DIR=/spdk \
     && strip --strip-debug -o /usr/local/bin/nvmf_tgt spdk/build/nvmf_tgt
 
+FROM target AS nic-target
+RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk -f nic/Makefile SPDK_DIR=/spdk nic \
+    && strip --strip-debug -o /usr/local/bin/nic_tgt spdk/build/nic_tgt
+
 # The libraries that the target links, and Ceph's Python bindings.
 FROM base AS runtime
 RUN apt-install python3 python3-rados python3-rbd librbd1 librados2 libnuma1 libaio1t64 libjson-c5 liburing2 \
@@ -146,6 +150,12 @@ ENV PATH=/opt/nvmeof/bin:$PATH
 WORKDIR /src
 ENTRYPOINT ["python3", "-m", "control"]
 CMD ["-c", "/src/ceph-nvmeof.conf"]
+
+FROM gateway-base AS nic
+COPY --from=nic-target /usr/local/bin/nic_tgt /usr/local/bin/
+COPY --from=package /package /opt/nvmeof
+ENTRYPOINT ["nvmeof-nic"]
+CMD []
 
 FROM gateway-base AS gateway
 COPY --from=target /usr/local/bin/nvmf_tgt /usr/local/bin/

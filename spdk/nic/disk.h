@@ -1,0 +1,52 @@
+/*
+ * A block device that outlives the one beneath it. While that base is absent or has no path, I/O waits; when a device
+ * of the same name or UUID returns, I/O goes on.
+ */
+#pragma once
+
+#include "spdk/stdinc.h"
+#include "spdk/bdev_module.h"
+
+#include <stdatomic.h>
+
+struct disk {
+    struct spdk_bdev bdev;
+
+    /* Fixed. */
+    char *base_name;
+    uint64_t offset_blocks;
+    bool base_is_remote, needs_whole_blocks, needs_stable_writes;
+
+    /* Read by reactors. */
+    _Atomic(struct spdk_bdev_desc *) base; /* NULL while it is absent */
+    atomic_bool closing;
+    atomic_uint waiting_ios;
+
+    struct spdk_bdev_desc *departing; /* a removed base that channels may still be using */
+    struct spdk_poller *search;
+    bool destructed;
+};
+
+struct disk_io {
+    STAILQ_ENTRY(disk_io) link;
+    struct iovec copy;
+};
+
+struct disk_channel {
+    struct disk *disk;
+    struct spdk_io_channel *base;
+    uint32_t in_flight;
+    STAILQ_HEAD(, disk_io) waiting;
+    struct spdk_poller *retry;
+    struct spdk_io_channel_iter *release;
+};
+
+/* disk.c, on the app thread. */
+int disk_create(const char *name, const char *base_name, uint64_t offset_bytes);
+/* Fails the I/O that waits. */
+int disk_delete(const char *name, spdk_bdev_unregister_cb done, void *arg);
+
+/* io.c, on any reactor. */
+void disk_submit(struct spdk_io_channel *channel, struct spdk_bdev_io *io);
+/* Gives up the channel to the base once no I/O uses it, then continues the iteration. */
+void disk_release_base(struct spdk_io_channel_iter *iteration);

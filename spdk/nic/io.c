@@ -1,0 +1,191 @@
+/* A disk's I/O: passed to the base, and kept for another try when the fault is the path's. */
+#include "nic/disk.h"
+
+#include "spdk/env.h"
+#include "spdk/nvme_spec.h"
+#include "spdk/thread.h"
+
+#include "nic/idle.h"
+
+#define RETRY_PERIOD_US 20000
+
+static struct disk_io *state_of(struct spdk_bdev_io *io)
+{
+    return (struct disk_io *)io->driver_ctx;
+}
+
+static struct disk_channel *channel_of(struct spdk_bdev_io *io)
+{
+    return spdk_io_channel_get_ctx(spdk_bdev_io_get_io_channel(io));
+}
+
+static bool splits_a_block(const struct spdk_bdev_io *io)
+{
+    for (int i = 0; i < io->u.bdev.iovcnt; i++) {
+        if (io->u.bdev.iovs[i].iov_len % io->bdev->blocklen)
+            return true;
+    }
+    return false;
+}
+
+/* Makes a private buffer if the base cannot work on the host's. A read's may be the target of RDMA. */
+static int prepare_copy(struct disk *disk, struct spdk_bdev_io *io)
+{
+    struct iovec *copy = &state_of(io)->copy;
+    bool write = io->type == SPDK_BDEV_IO_TYPE_WRITE;
+
+    if (!(write && disk->needs_stable_writes) && !(disk->needs_whole_blocks && splits_a_block(io)))
+        return 0;
+    copy->iov_len = io->u.bdev.num_blocks * io->bdev->blocklen;
+    copy->iov_base = write ? malloc(copy->iov_len) : spdk_dma_malloc(copy->iov_len, 0, NULL);
+    if (!copy->iov_base)
+        return -ENOMEM;
+    if (write)
+        spdk_copy_iovs_to_buf(copy->iov_base, copy->iov_len, io->u.bdev.iovs, io->u.bdev.iovcnt);
+    return 0;
+}
+
+static void finish_copy(struct spdk_bdev_io *io, bool success)
+{
+    struct iovec *copy = &state_of(io)->copy;
+
+    if (io->type == SPDK_BDEV_IO_TYPE_WRITE) {
+        free(copy->iov_base);
+    } else if (copy->iov_base) {
+        if (success)
+            spdk_copy_buf_to_iovs(io->u.bdev.iovs, io->u.bdev.iovcnt, copy->iov_base, copy->iov_len);
+        spdk_dma_free(copy->iov_base);
+    }
+    copy->iov_base = NULL;
+}
+
+static bool is_path_fault(const struct disk *disk, const struct spdk_bdev_io *failed)
+{
+    uint32_t result;
+    int type, code;
+
+    /* The initiator's own failure, where no controller has answered: it found no path. */
+    if (disk->base_is_remote && failed->internal.status != SPDK_BDEV_IO_STATUS_NVME_ERROR)
+        return true;
+    spdk_bdev_io_get_nvme_status(failed, &result, &type, &code);
+    return type == SPDK_NVME_SCT_PATH ||
+           (type == SPDK_NVME_SCT_GENERIC &&
+            (code == SPDK_NVME_SC_ABORTED_SQ_DELETION || code == SPDK_NVME_SC_ABORTED_BY_REQUEST ||
+             code == SPDK_NVME_SC_COMMAND_INTERRUPTED || code == SPDK_NVME_SC_NAMESPACE_NOT_READY ||
+             code == SPDK_NVME_SC_INVALID_NAMESPACE_OR_FORMAT));
+}
+
+static void release_if_unused(struct disk_channel *channel)
+{
+    struct spdk_io_channel_iter *iteration = channel->release;
+
+    if (!iteration || channel->in_flight)
+        return;
+    if (channel->base)
+        spdk_put_io_channel(channel->base);
+    channel->base = NULL;
+    channel->release = NULL;
+    spdk_for_each_channel_continue(iteration, 0);
+}
+
+void disk_release_base(struct spdk_io_channel_iter *iteration)
+{
+    struct disk_channel *channel = spdk_io_channel_get_ctx(spdk_io_channel_iter_get_channel(iteration));
+
+    channel->release = iteration;
+    release_if_unused(channel);
+}
+
+static void dispatch(struct disk_channel *channel, struct spdk_bdev_io *io);
+
+static int retry(void *arg)
+{
+    struct disk_channel *channel = arg;
+    STAILQ_HEAD(, disk_io) due = STAILQ_HEAD_INITIALIZER(due);
+    struct disk_io *state;
+
+    spdk_poller_unregister(&channel->retry);
+    STAILQ_CONCAT(&due, &channel->waiting);
+    while ((state = STAILQ_FIRST(&due))) {
+        STAILQ_REMOVE_HEAD(&due, link);
+        channel->disk->waiting_ios--;
+        dispatch(channel, spdk_bdev_io_from_ctx(state));
+    }
+    return SPDK_POLLER_BUSY;
+}
+
+static void hold(struct disk_channel *channel, struct spdk_bdev_io *io)
+{
+    STAILQ_INSERT_TAIL(&channel->waiting, state_of(io), link);
+    channel->disk->waiting_ios++;
+    if (!channel->retry)
+        channel->retry = SPDK_POLLER_REGISTER(retry, channel, RETRY_PERIOD_US);
+}
+
+static void completed(struct spdk_bdev_io *base_io, bool success, void *arg)
+{
+    struct spdk_bdev_io *io = arg;
+    struct disk_channel *channel = channel_of(io);
+
+    channel->in_flight--;
+    finish_copy(io, success);
+    if (!success && is_path_fault(channel->disk, base_io)) {
+        hold(channel, io);
+    } else {
+        t_saw_io = true;
+        spdk_bdev_io_complete_base_io_status(io, base_io);
+    }
+    spdk_bdev_free_io(base_io);
+    release_if_unused(channel);
+}
+
+static int send_to_base(struct disk_channel *channel, struct spdk_bdev_desc *base, struct spdk_bdev_io *io)
+{
+    uint64_t first = io->u.bdev.offset_blocks + channel->disk->offset_blocks, count = io->u.bdev.num_blocks;
+    struct iovec *copy = &state_of(io)->copy;
+
+    switch (io->type) {
+    case SPDK_BDEV_IO_TYPE_FLUSH:
+        return spdk_bdev_flush_blocks(base, channel->base, first, count, completed, io);
+    case SPDK_BDEV_IO_TYPE_UNMAP:
+        return spdk_bdev_unmap_blocks(base, channel->base, first, count, completed, io);
+    case SPDK_BDEV_IO_TYPE_WRITE_ZEROES:
+        return spdk_bdev_write_zeroes_blocks(base, channel->base, first, count, completed, io);
+    case SPDK_BDEV_IO_TYPE_READ:
+    case SPDK_BDEV_IO_TYPE_WRITE:
+        if (prepare_copy(channel->disk, io) < 0)
+            return -ENOMEM;
+        return (io->type == SPDK_BDEV_IO_TYPE_READ ? spdk_bdev_readv_blocks : spdk_bdev_writev_blocks)(
+            base, channel->base, copy->iov_base ? copy : io->u.bdev.iovs, copy->iov_base ? 1 : io->u.bdev.iovcnt, first,
+            count, completed, io);
+    default:
+        return -ENOTSUP;
+    }
+}
+
+static void dispatch(struct disk_channel *channel, struct spdk_bdev_io *io)
+{
+    struct spdk_bdev_desc *base = channel->disk->base;
+
+    if (channel->disk->closing)
+        return spdk_bdev_io_complete(io, SPDK_BDEV_IO_STATUS_FAILED);
+    if (!base || (!channel->base && !(channel->base = spdk_bdev_get_io_channel(base))))
+        return hold(channel, io);
+    channel->in_flight++;
+    int rc = send_to_base(channel, base, io);
+    if (rc == 0)
+        return;
+    channel->in_flight--;
+    finish_copy(io, false);
+    if (rc == -ENOMEM)
+        hold(channel, io);
+    else
+        spdk_bdev_io_complete(io, SPDK_BDEV_IO_STATUS_FAILED);
+}
+
+void disk_submit(struct spdk_io_channel *channel, struct spdk_bdev_io *io)
+{
+    t_saw_io = true;
+    state_of(io)->copy.iov_base = NULL;
+    dispatch(spdk_io_channel_get_ctx(channel), io);
+}
