@@ -6,12 +6,12 @@ from typing import Any
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from control.api.proto import gateway_pb2, operations_pb2
+from control.api.proto import gateway_pb2, nic_pb2, operations_pb2
 from control.cli.values import MIB, endpoint
 
 METHODS = {
     method.name: method
-    for module in (gateway_pb2, operations_pb2)
+    for module in (gateway_pb2, operations_pb2, nic_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

@@ -10,7 +10,7 @@ import errno
 from argparse import Namespace
 from typing import Any, NamedTuple
 
-from control.cli import checks, special, values, views
+from control.cli import checks, nic, special, values, views
 from control.cli.action import Action, Flag, choice, switch
 from control.cli.output import LEVELS, Output
 from control.cli.values import ANY, KEEP_KEY
@@ -294,6 +294,7 @@ COMMANDS: dict[str, Command | Action] = {
     "connection": Command("Who is connected", CONNECTIONS),
     "gateway": Command("The gateway that is called", GATEWAY, ("gw",)),
     "spdk_log_level": Command("The target's logging", SPDK_LOG_LEVEL),
+    "nic": Command("A SmartNIC's disks; call its agent, not a gateway", nic.ACTIONS),
     "get_subsystems": Action("Print what the gateway reports to Ceph's monitor", custom=special.get_subsystems),
     "version": Action("Show this program's version", custom=special.version),
     "completion": Action("Print a completion script", custom=special.completion,

@@ -1,0 +1,188 @@
+"""The SmartNIC agent's handlers and metrics."""
+
+import asyncio
+import contextlib
+import errno
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import astuple
+from prometheus_client import start_http_server
+from prometheus_client.core import CollectorRegistry, CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from control import VERSION
+from control.api.proto import nic_pb2 as pb
+from control.model import names
+from control.model.errors import GatewayError, require
+from control.nic import health, records
+from control.nic.agent import Agent, Remote, Request
+from control.nic.health import Health
+from control.nic.records import Access, FrontEnd, Limits, Path, Volume
+
+_DISCOVERY_PORT = 8009
+_IOPS_STEP = 1000
+_SCRAPE_WAIT_SEC = 8
+_LIMITS = ("rw_ios_per_second", "rw_mbytes_per_second", "r_mbytes_per_second", "w_mbytes_per_second")
+_REMOTE_FIELDS = {"discovery_address", "discovery_port", "subsystem_nqn", "nsid", "transport", "psk_file"}
+_REMOTE_FIELDS |= {"dhchap_key_file", "dhchap_ctrlr_key_file"}
+_COUNTERS = {
+    "reads_completed": ("num_read_ops", "Reads completed"),
+    "writes_completed": ("num_write_ops", "Writes completed"),
+    "read_bytes": ("bytes_read", "Bytes read"),
+    "written_bytes": ("bytes_written", "Bytes written"),
+    "read_seconds": ("read_latency_ticks", "The sum of all reads' latencies"),
+    "write_seconds": ("write_latency_ticks", "The sum of all writes' latencies"),
+}
+
+
+def _parse_remote(request: pb.attach_volume_req) -> Remote:
+    complete = request.discovery_address and request.subsystem_nqn and request.nsid
+    require(complete, "Give a discovery address, a subsystem and an NSID, or else an RBD image")
+    names.check_nqn("The subsystem's NQN", request.subsystem_nqn, strict=False)
+    names.check_port(port := request.discovery_port or _DISCOVERY_PORT)
+    keys = request.dhchap_key_file, request.dhchap_ctrlr_key_file, request.psk_file
+    access = Access(request.transport.lower() or "tcp", *keys)
+    require(access.transport in ("tcp", "rdma"), f"Transport {request.transport!r} is neither tcp nor rdma")
+    require(not access.psk or access.transport == "tcp", "TLS needs the tcp transport")
+    require(access.dhchap_key or not access.dhchap_ctrlr_key, "A controller key needs a host key too")
+    return Remote(Path(str(names.parse_address(request.discovery_address)), port), request.subsystem_nqn, access)
+
+
+def _parse(request: pb.attach_volume_req) -> Request:
+    records.check_name("The volume's name", request.volume)
+    require(request.front_end in list(FrontEnd), f"The front end must be one of {', '.join(FrontEnd)}")
+    front_end = FrontEnd(request.front_end)
+    if request.device and not front_end.is_snap:
+        records.check_name("The socket's name", request.device)
+    given = {field.name for field, _ in request.ListFields()}
+    require(not (request.rbd and given & _REMOTE_FIELDS), "An RBD image takes none of the settings for a gateway")
+    require(not (request.key_file and request.kmip_key), "Give a key file or a KMIP key, not both")
+    require(request.key_file or request.kmip_key or not request.init_encryption, "Encryption needs a key")
+    iops, *bandwidths = (getattr(request, name) for name in _LIMITS)
+    require(max(iops, *bandwidths) < 1 << 43, "A QoS limit must be below 2**43")
+    volume = Volume(
+        request.volume,
+        front_end,
+        request.device.lower() if front_end.is_snap else request.device,
+        nsid=request.nsid,
+        image=records.parse_image(request.rbd) if request.rbd else None,
+        key_file=request.key_file,
+        kmip_key=request.kmip_key,
+        limits=Limits(-(-iops // _IOPS_STEP) * _IOPS_STEP, *bandwidths),
+    )
+    return Request(volume, None if request.rbd else _parse_remote(request), request.init_encryption)
+
+
+def _describe(agent: Agent, found: Health) -> pb.nic_volume:
+    volume, virtual = found.volume, agent.volumes.virtual
+    message = pb.nic_volume(
+        volume=volume.name,
+        state=found.state,
+        reason=found.reason,
+        uuid=volume.uuid,
+        size=found.disk.get("num_blocks", 0) * found.disk.get("block_size", 0),
+        block_size=found.disk.get("block_size"),
+        encrypted=volume.encrypted,
+        nsid=volume.nsid,
+        rbd=str(volume.image or ""),
+        front_end=volume.front_end,
+        device=volume.device if volume.front_end.is_snap else str(virtual.socket(volume)),
+        disk_nsid=volume.disk_nsid,
+        qemu_arguments=() if volume.front_end.is_snap else virtual.qemu_arguments(volume),
+        **dict(zip(_LIMITS, astuple(volume.limits), strict=True)),
+    )
+    if link := agent.store.card.links.get(volume.link):
+        message.subsystem_nqn = link.nqn
+        transport = "tls" if link.access.psk else link.access.transport
+        for path, (state, reason) in found.paths.items():
+            message.paths.add(address=path.address, port=path.port, transport=transport, state=state, reason=reason)
+    return message
+
+
+async def _examine_all(agent: Agent) -> list[Health]:
+    return await health.examine(agent, [volume for _, volume in sorted(agent.store.card.volumes.items())])
+
+
+async def attach_volume(agent: Agent, request: pb.attach_volume_req) -> pb.nic_volumes:
+    (found,) = await health.examine(agent, [await agent.attach(_parse(request))])
+    return pb.nic_volumes(volumes=[_describe(agent, found)])
+
+
+async def detach_volume(agent: Agent, request: pb.detach_volume_req) -> pb.nic_reply:
+    records.check_name("The volume's name", request.volume)
+    return pb.nic_reply(error_message=await agent.detach(request.volume))
+
+
+async def list_volumes(agent: Agent, request: pb.list_volumes_req) -> pb.nic_volumes:
+    return pb.nic_volumes(volumes=[_describe(agent, found) for found in await _examine_all(agent)])
+
+
+async def get_nic_status(agent: Agent, request: pb.get_nic_status_req) -> pb.nic_status:
+    problems = [paths.app.problem for paths in agent.initiators if not paths.app.running]
+    volumes = [_describe(agent, found) for found in await _examine_all(agent)]
+    return pb.nic_status(
+        version=VERSION, host_nqn=agent.host_nqn, ready=not problems, problems=problems, volumes=volumes
+    )
+
+
+async def forget_paths(agent: Agent, request: pb.forget_paths_req) -> pb.nic_reply:
+    return pb.nic_reply(error_message="" if agent.directory.forget_missing() else "No path was forgotten")
+
+
+HANDLERS = {each.__name__: each for each in (attach_volume, detach_volume, list_volumes, get_nic_status, forget_paths)}
+
+
+async def _gather_metrics(agent: Agent) -> list[Metric]:
+    def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"ceph_nvmeof_nic_{name}", text, labels=labels)
+
+    running = gauge("application_up", "1 while SPDK, or SNAP, answers the agent", "application")
+    states = gauge("volume_state", "1 for the volume's present state", "volume", "state")
+    sizes = gauge("volume_capacity_bytes", "The size that the host sees", "volume")
+    paths = gauge("path_state", "1 for the path's present state", "volume", "path", "state")
+    counters = {
+        key: CounterMetricFamily(f"ceph_nvmeof_nic_volume_{name}", text, labels=["volume"])
+        for name, (key, text) in _COUNTERS.items()
+    }
+    for initiator in agent.initiators:
+        running.add_metric([initiator.app.title], initiator.app.running)
+    for found in await _examine_all(agent):
+        name = found.volume.name
+        states.add_metric([name, found.state], 1)
+        for path, (state, _) in found.paths.items():
+            paths.add_metric([name, str(path), state], 1)
+        if found.disk:
+            sizes.add_metric([name], found.disk["num_blocks"] * found.disk["block_size"])
+            with contextlib.suppress(GatewayError):
+                stats = await agent.volumes.paths(found.volume).app.call("bdev_get_iostat", name=found.disk["name"])
+                for key, family in counters.items():
+                    family.add_metric([name], stats["bdevs"][0][key] / (stats["tick_rate"] if "ticks" in key else 1))
+    return [running, states, sizes, paths, *counters.values()]
+
+
+class _NicCollector(Collector):
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._loop = asyncio.get_running_loop()
+
+    def collect(self) -> Iterator[Metric]:
+        gathering = asyncio.wait_for(_gather_metrics(self._agent), _SCRAPE_WAIT_SEC)
+        yield from asyncio.run_coroutine_threadsafe(gathering, self._loop).result()
+
+
+def serve_metrics(agent: Agent) -> None:
+    config, mtls = agent.config.nic, agent.config.mtls
+    if not config.enable_prometheus_exporter:
+        return
+    registry = CollectorRegistry()
+    registry.register(_NicCollector(agent))
+    tls: dict[str, Any] = (
+        {"certfile": mtls.server_cert, "keyfile": mtls.server_key} if config.prometheus_exporter_ssl else {}
+    )
+    try:
+        start_http_server(config.prometheus_port, str(names.parse_address(config.addr)), registry, **tls)
+    except OSError as error:
+        raise GatewayError(
+            errno.EADDRINUSE, f"Cannot serve metrics on port {config.prometheus_port}: {error}"
+        ) from None

@@ -1,0 +1,229 @@
+"""The agent: takes requests, records them, and keeps SPDK in line with the record."""
+
+import asyncio
+import collections
+import contextlib
+import errno
+import itertools
+import pathlib
+import secrets
+import time
+import uuid
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from control.model import names
+from control.model.config import Config
+from control.model.errors import GatewayError, require
+from control.nic import directory
+from control.nic.front_ends import MAX_NAMESPACES
+from control.nic.keys import Keys
+from control.nic.paths import LINK_PREFIX, Paths
+from control.nic.records import Access, Link, Path, Phase, Volume
+from control.nic.spdk import Application, OwnApplication
+from control.nic.store import Store
+from control.nic.volumes import Volumes
+from control.target.jobs import Job, Jobs
+
+_TICK_SEC = 1
+_ATTACH_SEC = 30
+_DETACH_SEC = 10
+# How long a failure may be put down to a change that is still reaching the gateways.
+_PATIENCE_SEC = {errno.EAGAIN: _ATTACH_SEC, errno.ENODEV: 2}
+
+
+@dataclass(frozen=True)
+class Remote:
+    discovery: Path
+    nqn: str
+    access: Access
+
+
+@dataclass(frozen=True)
+class Request:
+    """The volume's link, and any place on the front end that is left open, are for the agent to choose."""
+
+    volume: Volume
+    remote: Remote | None
+    init_encryption: bool
+
+
+class Agent:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.store = Store(pathlib.Path(config.nic.state_dir))
+        self.host_nqn = config.nic.host_nqn or self.store.card.host_nqn
+        names.check_nqn("[nic] host_nqn", self.host_nqn, strict=True)
+        self._keys = Keys(config)
+        self._wake = asyncio.Event()
+        self.directory = directory.Directory(self.store, self.host_nqn, self._wake.set)
+        apps = OwnApplication(config), Application("SNAP", pathlib.Path(config.nic.snap_socket))
+        own, snap = (Paths(app, self.store, self.directory, self._keys, self.host_nqn, self._retry) for app in apps)
+        self.initiators = [own, snap] if config.nic.snap_socket else [own]
+        self.own = own.app
+        self.volumes = Volumes(config, self.store, self._keys, own, snap, self.host_nqn)
+        self._jobs = Jobs()
+        self._requests: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+        for volume in list(self.store.card.volumes.values()):
+            if volume.phase == Phase.ATTACHING:  # Nobody was told that it had succeeded.
+                self.store.update(volume.name, phase=Phase.DETACHING)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for paths in self.initiators:
+                tasks.create_task(paths.app.follow(self._apply_all))
+            while True:
+                self._wake.clear()
+                self._jobs.start(Job(self._refresh_directory, ()))
+                for paths in self.initiators:
+                    if paths.app.running:
+                        self._jobs.start(Job(self._refresh, (paths,)))
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), _TICK_SEC)
+
+    def failure(self, name: str) -> GatewayError | None:
+        return self._jobs.failures.get(self._job(name))
+
+    def busy(self, name: str) -> bool:
+        return self._job(name) in self._jobs.running
+
+    async def attach(self, request: Request) -> Volume:
+        name = request.volume.name
+        async with self._requests[name]:
+            if known := self.store.card.volumes.get(name):
+                await self._check_repeat(known, request)
+                self.store.update(name, limits=request.volume.limits)
+                await self._apply(name)
+                return self.store.card.volumes[name]
+            await self._record(request)
+            try:
+                if request.init_encryption:
+                    self.volumes.may_initialize.add(name)
+                await self._apply(name)
+                return self.store.update(name, phase=Phase.ATTACHED)
+            except GatewayError:
+                await self._remove(name)
+                raise
+            finally:
+                self.volumes.may_initialize.discard(name)
+
+    async def detach(self, name: str) -> str:
+        """Returns why it has not gone yet, if so."""
+        async with self._requests[name]:
+            require(name in self.store.card.volumes, f"There is no volume {name!r}", errno.ENOENT)
+            return await self._remove(name)
+
+    def _job(self, name: str) -> Job:
+        return Job(self.volumes.apply, (name,))
+
+    def _apply_all(self) -> None:
+        self._wake.set()
+        for name in self.store.card.volumes:
+            self._jobs.start(self._job(name))
+
+    def _retry(self) -> None:
+        for name in filter(self.failure, self.store.card.volumes):
+            self._jobs.start(self._job(name))
+
+    async def _refresh_directory(self) -> None:
+        self.directory.refresh()
+
+    async def _refresh(self, paths: Paths) -> None:
+        await paths.refresh()
+        if paths.app is self.own and any(volume.image for volume in self.store.card.volumes.values()):
+            for image in await self.own.call("bdev_rbd_get_images", faulty=True):
+                self._jobs.start(self._job(image["name"].partition(":")[0]))
+
+    async def _apply(self, name: str) -> None:
+        self._wake.set()
+        started = time.monotonic()
+        while True:
+            left_sec = started + _ATTACH_SEC - time.monotonic()
+            done = await self._jobs.wait([self._jobs.start(self._job(name))], max(left_sec, 1))
+            require(done, f"No answer from Ceph or the gateways in {_ATTACH_SEC} s", errno.ETIMEDOUT)
+            if not (failure := self.failure(name)):
+                return
+            if time.monotonic() - started > _PATIENCE_SEC.get(failure.code, 0):
+                raise failure
+            await asyncio.sleep(0.1)
+
+    async def _remove(self, name: str) -> str:
+        self.store.update(name, phase=Phase.DETACHING)
+        await self._jobs.wait([self._jobs.start(self._job(name))], _DETACH_SEC)
+        self.directory.refresh()
+        for paths in self.initiators:
+            with contextlib.suppress(GatewayError):
+                await paths.settle(_DETACH_SEC)
+        if name not in self.store.card.volumes:
+            return ""
+        return f"{self.failure(name) or 'It is waiting for I/O'}. The agent will finish the removal."
+
+    async def _check_repeat(self, known: Volume, request: Request) -> None:
+        wanted, link = request.volume, self.store.card.links.get(known.link)
+        require(known.phase != Phase.DETACHING, f"Volume {known.name} is still being detached", errno.EBUSY)
+        fields = ("front_end", "nsid", "image", "key_file", "kmip_key", *(["device"] if wanted.device else []))
+        differing = [field for field in fields if getattr(known, field) != getattr(wanted, field)]
+        if link and (remote := request.remote):
+            differing += [field for field in ("nqn", "access") if getattr(link, field) != getattr(remote, field)]
+            if not differing and remote.discovery != link.discovery and not link.paths & await self._look_up(remote):
+                differing.append("gateway group")
+        require(not differing, f"Volume {known.name} exists with another {', '.join(differing)}", errno.EEXIST)
+
+    async def _look_up(self, remote: Remote) -> frozenset[Path]:
+        return await directory.look_up(remote.discovery, self.host_nqn, remote.nqn, remote.access)
+
+    async def _record(self, request: Request) -> None:
+        """All that can be checked beforehand is, and nothing waits between choosing a place and taking it."""
+        volume, remote, link = request.volume, request.remote, None
+        if volume.encrypted:
+            await self._keys.xts_key(volume)
+        if remote:
+            self._keys.transport_keys(remote.access)
+        paths = await self._look_up(remote) if remote else frozenset()
+        volume = await self._place(volume)
+        if remote:
+            link = self._link(remote, paths)
+            volume = replace(volume, link=link.name)
+        else:
+            volume = replace(volume, uuid=str(uuid.uuid5(uuid.NAMESPACE_URL, f"rbd:{volume.image}")))
+        for other in self.store.card.volumes.values():
+            same = (other.link, other.nsid, other.image) == (volume.link, volume.nsid, volume.image)
+            require(not same, f"It is attached already, as volume {other.name}", errno.EEXIST)
+        self.store.add(volume, link)
+
+    def _link(self, remote: Remote, paths: frozenset[Path]) -> Link:
+        """Two groups may use one NQN, so it takes a common gateway to make it the same subsystem."""
+        addresses = {path.address for path in paths}
+        for link in self.store.card.links.values():
+            if link.nqn == remote.nqn and any(path.address in addresses for path in link.paths):
+                require(link.access == remote.access, f"All volumes of {link.nqn} must use the same transport and keys")
+                return replace(link, paths=link.paths | paths)
+        return Link(LINK_PREFIX + secrets.token_hex(4), remote.nqn, remote.discovery, remote.access, paths)
+
+    async def _place(self, volume: Volume) -> Volume:
+        kind, device = volume.front_end, volume.device
+        taken_nsids: set[int] = set()
+        if kind.is_snap:
+            require(self.config.nic.snap_socket, f"{kind} needs [nic] snap_socket in the agent's configuration")
+            functions = await self.volumes.snap.functions(kind)
+            taken_nsids.update(await self.volumes.snap.namespaces() or ())
+            ours = {each.device for each in self.store.card.volumes.values()}
+            free = [address for address, each in functions.items() if not each.get("ctrl_id") and address not in ours]
+            require(device or free, f"SNAP has no free function for {kind}", errno.ENOSPC)
+            device = device or free[0]
+            require(device in functions, f"SNAP has no {kind} function {device!r}: {', '.join(functions)}", errno.ENXIO)
+            require(device in free or device in ours, f"Function {device} has another's controller", errno.EADDRINUSE)
+        volume = replace(volume, device=device or volume.name)
+        others = list(self.store.card.volumes.values())
+        sharers = [each for each in others if each.device == volume.device]
+        for other in sharers:
+            shareable = kind.is_nvme and other.front_end == kind and other.phase != Phase.DETACHING
+            require(shareable, f"{volume.device} is in use by volume {other.name}", errno.EADDRINUSE)
+        if not kind.is_snap and not sharers:
+            self.volumes.virtual.check_vacant(volume)
+        if not kind.is_nvme:
+            return volume
+        require(len(sharers) < MAX_NAMESPACES, f"{volume.device} has {MAX_NAMESPACES} volumes already", errno.E2BIG)
+        taken_nsids.update(each.disk_nsid for each in (others if kind.is_snap else sharers) if each.front_end == kind)
+        return replace(volume, disk_nsid=next(nsid for nsid in itertools.count(1) if nsid not in taken_nsids))

@@ -1,0 +1,126 @@
+"""Disks for a virtual machine: NVMe over vfio-user, and virtio-blk over vhost-user."""
+
+import asyncio
+import collections
+import contextlib
+import errno
+import json
+import socket
+from pathlib import Path
+from typing import Any
+
+from control.model.errors import GatewayError, require
+from control.nic.records import FrontEnd, Volume
+from control.nic.spdk import Application
+
+MAX_NAMESPACES = 64
+
+_MAX_SOCKET_PATH_BYTES = 107
+# vfio-user can map no more than its default of 128 KiB for a command.
+_TRANSPORTS = {
+    "VFIOUSER": {"max_queue_depth": 1024},
+    "TCP": {"max_io_size": 1 << 20, "io_unit_size": 128 << 10, "in_capsule_data_size": 16 << 10},
+}
+
+
+class Subsystems:
+    """NVMe subsystems in our application."""
+
+    def __init__(self, app: Application) -> None:
+        self._app = app
+        # SPDK refuses a change to a subsystem while another has it paused.
+        self._locks: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+
+    async def find(self, name: str) -> dict[str, Any] | None:
+        return next((each for each in await self._app.call("nvmf_get_subsystems") if each["nqn"] == nqn(name)), None)
+
+    async def expose(self, name: str, volume: Volume, address: dict[str, str], host_nqn: str = "") -> None:
+        call, transport, nsid = self._app.call, address["trtype"], volume.disk_nsid
+        async with self._locks[transport]:
+            if all(each["trtype"] != transport for each in await call("nvmf_get_transports")):
+                await call("nvmf_create_transport", trtype=transport, **_TRANSPORTS[transport])
+        async with self._locks[nqn(name)]:
+            if not (found := await self.find(name) or {}):
+                identity = {"serial_number": volume.device[:20], "model_number": "Ceph volume"}
+                limits = {"max_namespaces": MAX_NAMESPACES, "allow_any_host": not host_nqn}
+                await call("nvmf_create_subsystem", nqn=nqn(name), **identity, **limits)
+            if host_nqn and not found.get("hosts"):
+                await call("nvmf_subsystem_add_host", nqn=nqn(name), host=host_nqn)
+            if all(each["nsid"] != nsid for each in found.get("namespaces", ())):
+                ids = {"nsid": nsid, "uuid": volume.uuid, "nguid": volume.uuid.replace("-", "")}
+                await call("nvmf_subsystem_add_ns", nqn=nqn(name), namespace={"bdev_name": volume.name, **ids})
+            if not found.get("listen_addresses"):
+                await call("nvmf_subsystem_add_listener", nqn=nqn(name), listen_address=address)
+
+    async def delete(self, name: str) -> bool:
+        """False if there was none."""
+        async with self._locks[nqn(name)]:
+            if found := await self.find(name):
+                await self._app.call("nvmf_delete_subsystem", nqn=nqn(name))
+            return bool(found)
+
+
+def nqn(name: str) -> str:
+    return f"nqn.2016-06.io.spdk:nic:{name}"
+
+
+class VirtualFrontEnds:
+    def __init__(self, app: Application, subsystems: Subsystems, folder: Path) -> None:
+        self._app, self._subsystems, self._folder = app, subsystems, folder
+
+    def socket(self, volume: Volume) -> Path:
+        place = self._folder / volume.device
+        return place / "cntrl" if volume.front_end == FrontEnd.VFIO_USER else place
+
+    def qemu_arguments(self, volume: Volume) -> list[str]:
+        name, path = f"disk-{volume.device}", str(self.socket(volume))
+        if volume.front_end == FrontEnd.VFIO_USER:
+            device = {"driver": "vfio-user-pci", "id": name, "socket": {"type": "unix", "path": path}}
+            return ["-device", json.dumps(device, separators=(",", ":"))]
+        chardev = f"socket,id={name},path={path.replace(',', ',,')},reconnect-ms=500"
+        return ["-chardev", chardev, "-device", f"vhost-user-blk-pci,id={name},chardev={name}"]
+
+    def check_vacant(self, volume: Volume) -> None:
+        """SPDK would take a live socket over. One that a dead process left behind is removed."""
+        path, place = self.socket(volume), self._folder / volume.device
+        require(len(bytes(path)) <= _MAX_SOCKET_PATH_BYTES, f"{path} is too long for a socket", errno.ENAMETOOLONG)
+        for candidate in (place, path):
+            if candidate.is_socket():
+                with socket.socket(socket.AF_UNIX) as probe:
+                    probe.setblocking(False)
+                    dead = probe.connect_ex(str(candidate)) == errno.ECONNREFUSED
+                require(dead, f"Another program is listening on {candidate}", errno.EADDRINUSE)
+                candidate.unlink()
+        usable = not path.exists() and (not place.exists() or (place != path and place.is_dir()))
+        require(usable, f"{place} exists, and is not a disk's socket", errno.EADDRINUSE)
+
+    async def expose(self, volume: Volume) -> None:
+        if volume.front_end == FrontEnd.VHOST_USER:
+            if not await self._vhost(volume):
+                self.check_vacant(volume)
+                await self._app.call("vhost_create_blk_controller", ctrlr=volume.device, dev_name=volume.name)
+            return
+        if not await self._subsystems.find(volume.device):
+            self.check_vacant(volume)
+        self.socket(volume).parent.mkdir(exist_ok=True)
+        address = {"trtype": "VFIOUSER", "traddr": str(self.socket(volume).parent), "trsvcid": "0"}
+        await self._subsystems.expose(volume.device, volume, address)
+
+    async def withdraw(self, volume: Volume, device_shared: bool) -> None:
+        """Once the disk has been deleted, which takes a namespace with it."""
+        if volume.front_end == FrontEnd.VFIO_USER:
+            if not device_shared:
+                await self._subsystems.delete(volume.device)
+                with contextlib.suppress(OSError, GatewayError):
+                    self.check_vacant(volume)
+                    self.socket(volume).parent.rmdir()
+        elif await self._vhost(volume):
+            # SPDK would spin until the last session ends, so no new one may begin after the check.
+            self.socket(volume).unlink(missing_ok=True)
+            lingers = "Its disk is gone, but the virtual machine still has the device plugged in"
+            require(not (await self._vhost(volume)).get("sessions"), lingers, errno.ETXTBSY)
+            await self._app.call("vhost_delete_controller", ctrlr=volume.device)
+
+    async def _vhost(self, volume: Volume) -> dict[str, Any]:
+        controllers = await self._app.call("vhost_get_controllers")
+        return next((each for each in controllers if each["ctrlr"] == volume.device), {})

@@ -1,0 +1,100 @@
+"""Volumes with no gateway: our RBD block device on the card, holding each image's lock."""
+
+import asyncio
+import errno
+
+from msgspec.structs import replace
+
+from control.model.config import Config
+from control.model.errors import GatewayError
+from control.nic.records import Image, Volume
+from control.nic.spdk import Application
+from control.nic.store import Store
+from control.store.ceph import Cluster, Threads
+from control.target.rpc import TargetError
+from control.target.tuning import tune
+
+_CLIENT = "nic"
+# The process has ended, so its writes can linger only in the network.
+_BLOCKLIST_SEC = 3600
+_REMEMBERED_CLIENTS = 16
+
+
+def bdev_name(volume: Volume) -> str:
+    return f"{volume.name}:rbd"
+
+
+class Images:
+    def __init__(self, config: Config, app: Application, store: Store) -> None:
+        self._config, self._app, self._store = config, app, store
+        self._threads = Threads("fence", 1)
+        self._client_lock = asyncio.Lock()
+
+    async def open(self, volume: Volume, image: Image) -> None:
+        name = bdev_name(volume)
+        try:
+            if await self._app.bdev(name) and (await self._app.call("bdev_rbd_get_images", name=name))[0]["error"]:
+                await self._app.remove("bdev_rbd_delete", name=name)
+            if not await self._app.bdev(name):
+                async with self._client_lock:
+                    await self._connect(image)
+                    await self._create(volume, image)
+            await self._app.call("bdev_rbd_serve", name=name, fenced=self._store.card.ceph_clients[:-1])
+        except TargetError as error:
+            known = error.target_code in (errno.ENOENT, errno.EBUSY, errno.EPERM, errno.EOPNOTSUPP)
+            raise GatewayError(error.target_code if known else errno.EIO, str(error)) from None
+
+    async def close(self, volume: Volume) -> None:
+        await self._app.remove("bdev_rbd_delete", name=bdev_name(volume))
+        async with self._client_lock:
+            await self._drop_idle_client()
+
+    async def _create(self, volume: Volume, image: Image) -> None:
+        await self._app.call(
+            "bdev_rbd_create",
+            name=bdev_name(volume),
+            uuid=volume.uuid,
+            cluster_name=_CLIENT,
+            pool_name=image.pool,
+            namespace_name=image.namespace,
+            rbd_name=image.name,
+            block_size=512,
+            direct=self._config.spdk.direct_path,
+            exclusive=True,
+        )
+
+    async def _drop_idle_client(self) -> bool:
+        """False if images are using it, which proves that its address is the last one recorded."""
+        try:
+            await self._app.call("rbd_client_delete", name=_CLIENT)
+        except TargetError as error:
+            return error.target_code != errno.EBUSY
+        self._store.change(unfenced=False)
+        return True
+
+    async def _connect(self, image: Image) -> None:
+        if not await self._drop_idle_client():
+            return
+        # Otherwise a write of the last process could land on top of a newer one, and its lock would take 30 s to break.
+        if self._store.card.unfenced:
+            await self._threads(self._fence, image.pool, self._store.card.ceph_clients[-1])
+        ceph, tuning = self._config.ceph, tune(self._config.spdk)
+        answer = await self._app.call(
+            "rbd_client_create",
+            name=_CLIENT,
+            user_id=ceph.id,
+            config_file=ceph.config_file,
+            options={"client_mount_timeout": "10"} | tuning.client_options | self._config.spdk.client_options(),
+            **({"cpus": tuning.client_cpus} if tuning.client_cpus else {}),
+        )
+        clients = [*self._store.card.ceph_clients, answer["address"]]
+        self._store.change(ceph_clients=clients[-_REMEMBERED_CLIENTS:], unfenced=True)
+        await self._app.call("rbd_wait_for_osdmap")
+
+    def _fence(self, pool: str, address: str) -> None:
+        cluster = Cluster(replace(self._config, ceph=replace(self._config.ceph, pool=pool)))
+        try:
+            cluster.blocklist(address, _BLOCKLIST_SEC)
+        finally:
+            cluster.ioctx.close()
+            cluster.rados.shutdown()
