@@ -1,13 +1,16 @@
 # Every target builds what it needs: see docs/lab.md. ARGS goes to the program that a target runs.
 LAB := deploy/lab
 
-.PHONY: help demo test test-long lint format bench bench-failover chaos image down python
+.PHONY: help demo demo-nic test test-long lint format bench bench-failover chaos image down python
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' $(MAKEFILE_LIST) | expand -t 22
 
 demo: python ## Export an image and run verified I/O on it from a Linux guest
 	@deploy/demo
+
+demo-nic: python ## Give a guest NVMe and virtio disks from the SmartNIC agent, and kill a gateway
+	@deploy/demo-nic
 
 test: python ## Run the tests
 	$(LAB) test -m "not long" $(ARGS)
@@ -31,8 +34,8 @@ bench-failover: python ## Measure failover times
 chaos: python ## Check data through 200 rounds of faults
 	$(LAB) run python3 -P -m chaos $(ARGS)
 
-image: python ## Build the gateway and CLI images
-	$(LAB) build gateway cli
+image: python ## Build the gateway, CLI and SmartNIC images
+	$(LAB) build gateway cli nic
 
 down: python ## Remove the lab
 	$(LAB) down

@@ -1,0 +1,189 @@
+"""CPU per I/O on a SmartNIC and in all, with librbd on the card, the direct path on the card, and a gateway."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+
+import psutil
+from support.card import NODE, Card
+from support.commands import lab_command, run
+from support.lab import Lab
+
+MIB = 1 << 20
+IMAGE_MIB = 256
+WARMUP_S = 1
+OUTPUT = Path("/lab/log/nic-initiator.out")
+# Pattern, size and depth.
+WORKLOADS = {
+    "16k-randread": ("randread", 16384, 128),
+    "16k-randwrite": ("randwrite", 16384, 128),
+    "16k-randread-qd1": ("randread", 16384, 1),
+    "16k-randwrite-qd1": ("randwrite", 16384, 1),
+    "1m-read": ("read", MIB, 16),
+    "1m-write": ("write", MIB, 16),
+}
+
+
+@dataclass(frozen=True)
+class Sample:
+    iops: float
+    card_us: float  # The reactor's busy time, and all of every other thread's.
+    card_process_us: float
+    total_us: float  # card_us, and all of the gateway's.
+
+
+@dataclass(frozen=True)
+class Reading:
+    ios: int
+    busy_ticks: int
+    idle_ticks: int
+    reactor_s: float
+    card_s: float
+    gateway_s: float
+    wall_s: float
+
+
+def _cpu_s(pids: list[int]) -> float:
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+
+class Side:
+    def __init__(self, name: str, card: Card, source: object, gateway_pids: list[int]) -> None:
+        self.name, self.card, self._gateway_pids = name, card, gateway_pids
+        self.folder = Path(card.attach(name, source, front_end="vfio-user")["device"]).parent
+        self._pids, self.spdk_pid = list(card.node.processes()), card.pid("nic_tgt")
+
+    def read(self) -> Reading:
+        counters = self.card.spdk("bdev_get_iostat", name=self.name)["bdevs"][0]
+        (reactor,) = self.card.spdk("framework_get_reactors")["reactors"]
+        # The one reactor is the process's first thread.
+        reactor_ns = int(Path(f"/proc/{self.spdk_pid}/task/{self.spdk_pid}/schedstat").read_text().split()[0])
+        ios = counters["num_read_ops"] + counters["num_write_ops"]
+        times = reactor_ns / 1e9, _cpu_s(self._pids), _cpu_s(self._gateway_pids), time.monotonic()
+        return Reading(ios, reactor["busy"], reactor["idle"], *times)
+
+
+def _sample(before: Reading, after: Reading) -> Sample:
+    spent = Reading(**{name: value - getattr(before, name) for name, value in asdict(after).items()})
+    # Ticks run on while Ceph's threads have the core, so they give only the share of the reactor's own CPU time.
+    polling_s = spent.reactor_s * spent.idle_ticks / (spent.busy_ticks + spent.idle_ticks)
+    working_s = spent.card_s - polling_s
+    costs = (seconds * 1e6 / spent.ios for seconds in (working_s, spent.card_s, working_s + spent.gateway_s))
+    return Sample(spent.ios / spent.wall_s, *costs)
+
+
+def _profile(pid: int) -> None:
+    run("perf", "record", "-q", "-e", "cpu-clock", "-o", "/tmp/profile", "-p", pid, "sleep", 1)
+    report = run("perf", "report", "-q", "--stdio", "-i", "/tmp/profile", "--sort", "dso,symbol").stdout
+    print(*(line[:120].rstrip() for line in report.splitlines()[:30]), sep="\n", file=sys.stderr)
+
+
+def _measure(side: Side, workload: str, cpu: int, options: argparse.Namespace) -> Sample:
+    # The initiator spins, so it gets only the time that the OSD leaves on their core.
+    command = ["timeout", "-sKILL", str(options.seconds + 30), "chrt", "--idle", "0", "stdbuf", "-oL", "spdk_nvme_perf"]
+    command += ["--no-huge", "-s", "256", "-r", f"trtype:VFIOUSER traddr:{side.folder}", "-c", hex(1 << cpu)]
+    for flag, value in zip("woqt", (*WORKLOADS[workload], WARMUP_S + options.seconds), strict=True):
+        command += [f"-{flag}", str(value)]
+    OUTPUT.unlink(missing_ok=True)
+    os.mkfifo(OUTPUT)
+    lab_command("spawn", OUTPUT.stem, "sh", "-c", '"$@"; echo "exit status $?"', "sh", *command)
+    with OUTPUT.open() as initiator:
+        output = ""
+        while "Launching workers" not in output and (line := initiator.readline()):
+            output += line
+        time.sleep(WARMUP_S - 0.2)
+        before = side.read()
+        _profile(side.spdk_pid) if options.profile else time.sleep(options.seconds)
+        after = side.read()
+        output += initiator.read()
+    if (
+        not output.endswith("exit status 0\n")
+        or "completed with error" in output
+        or not re.search("(?m)^Total", output)
+    ):
+        raise SystemExit(f"{workload} failed on {side.name}:\n{output[-3000:]}")
+    return _sample(before, after)
+
+
+def _set_up(lab: Lab, card_cpu: int, other_cpus: list[int]) -> list[Side]:
+    lab.disturb_cluster()
+    lab.reset(gateways=0)
+    lab.disturb_cluster()
+    gateway = lab.add_gateway(cpus=",".join(map(str, other_cpus)))
+    for name in ("librbd", "direct", "gateway"):
+        lab.rbd("create", name, "--size", IMAGE_MIB)
+        with lab.image(name) as image:
+            for offset in range(0, IMAGE_MIB * MIB, 4 * MIB):
+                image.write(os.urandom(4 * MIB), offset)
+    # The reactor polls throughout a run, and sleeps between them.
+    config = {"nic.poll_us": 100_000, "spdk.tgt_cmd_extra_args": ""}
+    ours = Card(lab, NODE).start(config, str(card_cpu))
+    peer = Card(lab, NODE - 1).start(config | {"spdk.direct_path": False}, str(card_cpu))
+    for pid in lab_command("env", "--details")["processes"]:
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            for thread in psutil.Process(int(pid)).threads():
+                os.sched_setaffinity(thread.id, other_cpus)
+    export = lab.export(image="gateway")
+    return [
+        Side("librbd", peer, "librbd", []),
+        Side("direct", ours, "direct", []),
+        Side("gateway", ours, export, list(gateway.processes())),
+    ]
+
+
+def _table(results: dict[str, dict[str, list[Sample]]]) -> str:
+    lines = ["| Workload | Set-up | IOPS | Card, µs | Of librbd's | Card's processes, µs | Card and gateway, µs |"]
+    lines.append("|---" * 7 + "|")
+    for workload, sides in results.items():
+        for name, samples in sides.items():
+            middle = Sample(*(median(getattr(each, field) for each in samples) for field in asdict(samples[0])))
+            costs = [each.card_us for each in samples]
+            cost = f"{middle.card_us:.1f} ±{50 * (max(costs) - min(costs)) / middle.card_us:.0f}%"
+            ratio = middle.card_us / median(each.card_us for each in sides["librbd"])
+            figures = (
+                f"{middle.iops:,.0f} | {cost} | {ratio:.2f} | {middle.card_process_us:.1f} | {middle.total_us:.1f}"
+            )
+            lines.append(f"| {workload} | {name} | {figures} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="perf/nic", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
+    parser.add_argument("--seconds", type=int, choices=range(1, 600), default=2, metavar="N", help="after a warm-up")
+    parser.add_argument("--profile", action="store_true", help="print where the card's CPU time goes")
+    parser.add_argument("--json", action="store_true", help="print every sample as JSON")
+    options = parser.parse_args()
+    card_cpu, *other_cpus = sorted(os.sched_getaffinity(0))
+    if not other_cpus:
+        parser.error("the card needs a CPU to itself, and everything else another")
+    results: dict[str, dict[str, list[Sample]]] = {}
+    with contextlib.closing(Lab()) as lab:
+        sides = _set_up(lab, card_cpu, other_cpus)
+        os.sched_setaffinity(0, other_cpus)
+        for turn in range(options.rounds):
+            for workload in options.workloads:
+                for side in sides[turn % 3 :] + sides[: turn % 3]:
+                    sample = _measure(side, workload, other_cpus[-1], options)
+                    results.setdefault(workload, {}).setdefault(side.name, []).append(sample)
+                    figures = f"{sample.iops:9,.0f} IOPS {sample.card_us:7.1f} µs"
+                    print(f"{turn + 1}/{options.rounds} {workload:18} {side.name:8} {figures}", file=sys.stderr)
+        (image,) = sides[1].card.spdk("bdev_rbd_get_images")
+        print(
+            f"The direct set-up sent {image['direct_ios']:,} requests direct, {image['librbd_ios']:,} to librbd",
+            file=sys.stderr,
+        )
+        for side in sides[:2]:
+            side.card.power_off()
+    print(json.dumps(results, default=asdict) if options.json else _table(results))
+
+
+main()
