@@ -1,0 +1,279 @@
+"""What hosts see when Ceph stalls, fills or loses things, and what the target costs meanwhile."""
+
+import concurrent.futures
+import errno
+import os
+import socket
+import struct
+import threading
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+import rbd
+from support.nvme import Admin, Command, Io, Status
+from support.spdk import SpdkError
+
+MIB = 1 << 20
+# Long enough for a cache to acknowledge, or for a spinning reactor to show.
+OBSERVATION_S = 1
+
+
+def stays_pending(*futures):
+    return not concurrent.futures.wait(futures, OBSERVATION_S, concurrent.futures.FIRST_COMPLETED).done
+
+
+def reactor_load(gateway):
+    """The share of a core that the target takes over one observation."""
+    threads = list(Path(f"/proc/{gateway.target_pid}/task").iterdir())
+
+    def used_ns():
+        reactors = [each for each in threads if each.exists() and (each / "comm").read_text().startswith("reactor")]
+        return sum(int((each / "schedstat").read_text().split()[0]) for each in reactors)
+
+    before = used_ns()
+    time.sleep(OBSERVATION_S)
+    return (used_ns() - before) / 1e9 / OBSERVATION_S
+
+
+def open_image(gateway, name, **overrides):
+    """Opens an image in the target, behind the control plane's back."""
+    client = gateway.spdk("bdev_get_bdevs")[0]["driver_specific"]["rbd"]["cluster_name"]
+    params = {"name": name, "uuid": str(uuid.uuid4()), "cluster_name": client, "pool_name": "rbd", "rbd_name": name}
+    return gateway.spdk("bdev_rbd_create", **params | {"block_size": 512} | overrides)
+
+
+@pytest.mark.parametrize("policy", ["writearound", "writeback"])
+def test_no_write_is_acknowledged_while_the_osd_is_frozen(lab, policy):
+    settings = {"rbd_cache": "true", "rbd_cache_policy": policy, "rbd_cache_writethrough_until_flush": "false"}
+    for name, value in settings.items():
+        lab.rbd("config", "global", "set", "global", name, value)
+    lab.gateway.restart()
+    nqn = lab.subsystem()
+    exports = [lab.export(nqn=nqn)]
+    rbd.RBD().create(lab.ioctx, "cached", 4 * MIB)
+    with lab.image("cached") as image:
+        for name, value in settings.items():
+            image.metadata_set(f"conf_{name}", value)
+    exports.append(lab.export(image="cached", nqn=nqn))
+    for name, value in settings.items():
+        rbd.RBD().pool_metadata_set(lab.ioctx, f"conf_{name}", value)
+    exports.append(lab.export(nqn=nqn))
+    host = lab.connect(exports[0])
+    for export in exports:
+        host.write(export.nsid, 0, b"a" * 8192)
+        host.flush(export.nsid)
+    with lab.osds_paused():
+        writes = [host.submit(host.write_command(export.nsid, 0, b"b" * 4096)) for export in exports]
+        writes += [host.submit(Command(Io.WRITE_ZEROES, export.nsid, (8, 0, 7))) for export in exports]
+        assert stays_pending(*writes)
+    assert [write.result(60).status for write in writes] == [0] * 6
+    assert all(lab.image_bytes(export.image)[:8192] == b"b" * 4096 + bytes(4096) for export in exports)
+
+
+def test_a_forced_cache_is_dropped_at_takeover(lab):
+    rbd.RBD().create(lab.ioctx, "cached", 4 * MIB, features=rbd.RBD_FEATURE_LAYERING)
+    with lab.image("cached") as image:
+        image.metadata_set("conf_rbd_cache", "true")
+        image.metadata_set("conf_rbd_cache_policy", "writeback")
+    export = lab.export(image="cached")
+    host, name = lab.connect(export), f"bdev_{export.uuid}"
+    host.write(export.nsid, 0, b"a" * 4096)
+    assert host.read(export.nsid, 0, 8) == b"a" * 4096
+    lab.gateway.spdk("bdev_rbd_withdraw", name=name)
+    assert host.execute(host.read_command(export.nsid, 0, 8)).status == Status.ANA_TRANSITION
+    with lab.image("cached") as image:
+        image.write(b"b" * 4096, 0)
+    lab.gateway.spdk("bdev_rbd_serve", name=name, fenced=[])
+    assert host.read(export.nsid, 0, 8) == b"b" * 4096
+
+
+def test_withdrawal_waits_for_writes_and_frees_the_lock(lab):
+    export = lab.export()
+    host = lab.connect(export)
+    host.write(export.nsid, 0, b"a" * 512)
+    with concurrent.futures.ThreadPoolExecutor() as pool, lab.osds_paused():
+        write = host.submit(host.write_command(export.nsid, 0, b"b" * 512))
+        host.flush(export.nsid)
+        withdrawal = pool.submit(lab.gateway.spdk, "bdev_rbd_withdraw", name=f"bdev_{export.uuid}")
+        assert stays_pending(write, withdrawal)
+        assert host.compare_and_write(export.nsid, 0, bytes(512), bytes(512)) == (Status.ANA_TRANSITION,) * 2
+    assert (withdrawal.result(), write.result(10).status) == (True, 0)
+    with lab.image(export.image) as image:
+        assert (image.list_lockers(), image.read(0, 512)) == ([], b"b" * 512)
+
+
+def test_a_full_pool_holds_writes_until_there_is_room(lab, wait_for):
+    lab.ceph("osd", "pool", "create", "small", "1")
+    lab.rbd("pool", "init", "small")
+    export = lab.export(rbd_data_pool_name="small")
+    other = lab.export(nqn=export.nqn)
+    host = lab.connect(export)
+    host.write(export.nsid, 0, b"a" * MIB)
+    lab.ceph("osd", "pool", "set-quota", "small", "max_bytes", "1024")
+    wait_for(lambda: "full_quota" in lab.ceph("osd", "pool", "ls", "detail"), interval_s=0.5)
+    lab.gateway.spdk("rbd_wait_for_osdmap")
+    write = host.submit(host.write_command(export.nsid, 8192, b"b" * 512))
+    assert stays_pending(write)
+    assert host.read(export.nsid, 0, 1) == b"a" * 512
+    host.write(other.nsid, 0, b"c" * 512)
+    lab.ceph("osd", "pool", "set-quota", "small", "max_bytes", "0")
+    assert write.result(60).status == 0
+    assert host.read(export.nsid, 8192, 1) == b"b" * 512
+
+
+def test_an_image_whose_pool_is_deleted_does_not_read_as_zeros(lab, wait_for):
+    lab.ceph("osd", "pool", "create", "doomed", "1")
+    lab.rbd("pool", "init", "doomed")
+    export = lab.export(rbd_pool_name="doomed")
+    other = lab.export(nqn=export.nqn)
+    host = lab.connect(export)
+    host.write(export.nsid, 0, b"a" * 512)
+    lab.ceph("osd", "pool", "rm", "doomed", "doomed", "--yes-i-really-really-mean-it")
+    wait_for(lambda: host.execute(host.read_command(export.nsid, 0, 1)).status)
+    host.write(other.nsid, 0, b"c" * 512)
+
+
+def test_an_open_that_hangs_delays_nothing_else(lab):
+    lab.ceph("osd", "crush", "add-bucket", "nowhere", "root")
+    lab.ceph("osd", "crush", "rule", "create-replicated", "unplaceable", "nowhere", "osd")
+    lab.ceph("osd", "pool", "create", "stuck", "1", "1", "replicated", "unplaceable")
+    export = lab.export()
+    lab.gateway.disturbed = True
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        hung = [pool.submit(open_image, lab.gateway, f"hung{each}", pool_name="stuck") for each in range(4)]
+        try:
+            assert stays_pending(*hung)
+            second = lab.export(nqn=export.nqn)
+            host = lab.connect(second)
+            for each in (export, second):
+                host.write(each.nsid, 0, b"a" * 512)
+            assert not any(each.done() for each in hung)
+        finally:
+            lab.gateway.kill()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "code", "cause"),
+    [
+        ({"rbd_name": "absent"}, errno.ENOENT, "rbd/absent"),
+        ({"pool_name": "absent"}, errno.ENOENT, "pool absent"),
+        ({"cluster_name": "absent"}, errno.ENODEV, "absent"),
+        ({"block_size": 520}, errno.EINVAL, "520"),
+        ({"uuid": "x"}, errno.EINVAL, "uuid"),
+        ({"colour": "red"}, errno.EINVAL, "colour"),
+        ({"encryption": [{"format": "luks2", "passphrase": "secret"}]}, errno.EINVAL, "unlock"),
+        ({"rbd_name": "logged"}, errno.ENOTSUP, "rbd_persistent_cache_mode"),
+    ],
+)
+def test_an_image_that_cannot_be_served_is_refused_with_its_cause(lab, overrides, code, cause):
+    export = lab.export()
+    rbd.RBD().create(lab.ioctx, "logged", MIB)
+    with lab.image("logged") as image:
+        image.metadata_set("conf_rbd_persistent_cache_mode", "ssd")
+    with pytest.raises(SpdkError, match=cause) as refusal:
+        open_image(lab.gateway, "refused", **{"rbd_name": export.image} | overrides)
+    assert refusal.value.code == -code
+    assert len(lab.gateway.spdk("bdev_rbd_get_images")) == 1
+
+
+def test_keep_alives_are_answered_while_a_pause_waits_for_the_osd(lab):
+    export = lab.export()
+    host = lab.connect(export)
+    host.write(export.nsid, 0, b"a" * 512)
+    with concurrent.futures.ThreadPoolExecutor() as pool, lab.osds_paused():
+        write = host.submit(host.write_command(export.nsid, 0, b"b" * 512))
+        host.flush(export.nsid)
+        removal = pool.submit(lab.gateway.spdk, "nvmf_subsystem_remove_ns", nqn=export.nqn, nsid=export.nsid)
+        assert stays_pending(write, removal)
+        assert host.submit(Command(Admin.KEEP_ALIVE), 0).result(10).status == 0
+    lab.gateway.disturbed = True
+
+
+def test_idle_namespaces_with_limits_cost_nothing_and_stay_limited(lab):
+    nqn = lab.subsystem()
+    exports = [lab.export(MIB * 4, nqn=nqn, wait=False) for _ in range(20)]
+    for export in exports:
+        lab.gateway.api.namespace_set_qos_limits(subsystem_nqn=nqn, nsid=export.nsid, w_mbytes_per_second=2)
+    host, nsid = lab.connect(exports[-1]), exports[-1].nsid
+    for _ in range(2):
+        assert reactor_load(lab.gateway) < 0.03
+        started = time.monotonic()
+        for _ in range(9):
+            host.write(nsid, 0, bytes(MIB // 8))
+        assert time.monotonic() - started > 0.45
+
+
+def test_a_host_that_stops_reading_or_hangs_up_mid_command_costs_nothing(lab, wait_for):
+    export = lab.export()
+    with socket.create_connection((lab.gateway.addr, 4420)) as broken:
+        broken.sendall(struct.pack("<4BI", 0, 0, 128, 0, 128) + bytes(40))
+    host = lab.connect(export)
+    host.block_size(export.nsid)
+    reading = threading.Event()
+    try:
+        with lab.osds_paused():
+            # A callback runs on the thread that reads the connection.
+            host.submit(host.write_command(export.nsid, 1 << 16, bytes(512))).add_done_callback(lambda _: reading.wait())
+        wait_for(lambda: lab.gateway.spdk("bdev_get_iostat")["bdevs"][0]["num_write_ops"])
+        reads = [host.submit(host.read_command(export.nsid, 0, 2048)) for _ in range(48)]
+        wait_for(lambda: lab.gateway.spdk("bdev_get_iostat")["bdevs"][0]["num_read_ops"] == len(reads))
+        assert reactor_load(lab.gateway) < 0.1
+    finally:
+        reading.set()
+    assert all(read.result(30).data == bytes(MIB) for read in reads)
+
+
+def threads_of(gateway):
+    """Each lasting thread's name and CPUs."""
+    found = []
+    for task in Path(f"/proc/{gateway.target_pid}/task").iterdir():
+        try:
+            found.append(((task / "comm").read_text().strip(), os.sched_getaffinity(int(task.name))))
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+    return [each for each in found if each[0] != "ceph-call"]
+
+
+def clients_of(gateway):
+    return [each["driver_specific"]["rbd"]["cluster_name"] for each in gateway.spdk("bdev_get_bdevs")]
+
+
+def test_threads_and_descriptors_do_not_follow_images(lab, wait_for):
+    def footprint():
+        return len(threads_of(lab.gateway)), len(os.listdir(f"/proc/{lab.gateway.target_pid}/fd"))
+
+    def add_and_use(count):
+        exports = [lab.export(MIB, nqn=nqn, wait=False) for _ in range(count)]
+        with lab.connect(exports[-1]) as host:
+            for export in exports:
+                host.write(export.nsid, 0, bytes(512))
+
+    nqn = lab.subsystem()
+    add_and_use(4)
+    threads, descriptors = footprint()
+    add_and_use(40)
+    wait_for(lambda: footprint()[0] <= threads and footprint()[1] <= descriptors + 4)
+    everywhere = os.sched_getaffinity(next(iter(lab.gateway.processes())))
+    assert all(cpus == everywhere for name, cpus in threads_of(lab.gateway) if name.startswith(("msgr", "io_context")))
+
+
+@pytest.mark.parametrize(
+    ("config", "images_per_client"),
+    [({"spdk.bdevs_per_cluster": 2}, [1, 2, 2]), ({"spdk.flat_bdevs_per_cluster": 3}, [2, 3])]
+    + [({"spdk.cluster_connections": 1}, [5])],
+)
+def test_images_share_clients_as_configured_on_the_chosen_cores(lab, config, images_per_client):
+    cpu = max(os.sched_getaffinity(0))
+    lab.gateway.restart(config | {"spdk.librbd_core_mask": hex(1 << cpu)})
+    nqn = lab.subsystem()
+    exports = [lab.export(MIB, nqn=nqn) for _ in range(5)]
+    host = lab.connect(exports[0])
+    for export in exports:
+        host.write(export.nsid, 0, b"a" * 512)
+    clients = clients_of(lab.gateway)
+    assert sorted(clients.count(each) for each in set(clients)) == images_per_client
+    workers = [cpus for name, cpus in threads_of(lab.gateway) if name.startswith("io_context")]
+    assert len(workers) >= len(images_per_client)
+    assert all(cpus == {cpu} for cpus in workers)
