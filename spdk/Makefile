@@ -15,7 +15,8 @@ SPDK_MODULES := event_nvmf event_scheduler event_bdev event_accel event_vmd even
 SPDK_LIBS := $(SPDK_MODULES:%=-lspdk_%) $(filter-out $(SPDK_MODULES:%=-lspdk_%),$(shell $(PKG_CONFIG) --libs spdk_env_dpdk))
 SYSTEM_LIBS := $(shell $(PKG_CONFIG) --libs --static spdk_syslibs)
 
-CPPFLAGS += -D_GNU_SOURCE -I. -isystem $(SPDK_DIR)/include -isystem $(SPDK_DIR)/lib -MMD -MP
+CPPFLAGS += -D_GNU_SOURCE -I. -isystem $(SPDK_DIR)/include -isystem $(SPDK_DIR)/lib \
+	-isystem $(SPDK_DIR)/dpdk/build/include -MMD -MP
 COMMON_FLAGS := -O2 -g -pthread -fno-strict-aliasing -fstack-protector-strong -Wall -Wextra -Werror \
 	-Wno-unused-parameter -Wno-missing-field-initializers $(if $(SANITIZE),-fsanitize=$(SANITIZE))
 CFLAGS += -std=gnu11 -Wmissing-prototypes -Wshadow $(COMMON_FLAGS)
@@ -30,6 +31,7 @@ all: $(BUILD)/nvmf_tgt
 # SPDK's modules register themselves from constructors, so nothing refers to them by name.
 $(BUILD)/nvmf_tgt: $(OBJECTS) $(wildcard $(SPDK_DIR)/build/lib/*.a)
 	$(CXX) $(COMMON_FLAGS) $(LDFLAGS) -Wl,-z,relro,-z,now,-z,noexecstack -o $@ $(OBJECTS) \
+		-Wl,--wrap=memfd_create,--wrap=spdk_env_init \
 		-Wl,--no-as-needed $(LDLIBS) -Wl,--as-needed \
 		-Wl,--whole-archive,-Bstatic $(SPDK_LIBS) -Wl,--no-whole-archive,-Bdynamic $(SYSTEM_LIBS)
 

@@ -217,7 +217,9 @@ def test_a_mebibyte_reaches_ceph_whole(lab):
 
     def large_writes():
         """The OSD's write counts by size; the gateway's own heartbeats are tiny."""
-        histogram = lab.ceph_json("tell", "osd.0", "perf", "histogram", "dump")["osd"]["op_w_latency_in_bytes_histogram"]
+        histogram = lab.ceph_json("tell", "osd.0", "perf", "histogram", "dump")["osd"][
+            "op_w_latency_in_bytes_histogram"
+        ]
         counts = [sum(row[column] for row in histogram["values"]) for column in range(len(histogram["values"][0]))]
         sizes = [each.get("min", 0) for each in histogram["axes"][1]["ranges"]]
         return [size for size, count in zip(sizes, counts, strict=True) if size >= 32 * KIB for _ in range(count)]

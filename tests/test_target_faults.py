@@ -215,7 +215,9 @@ def test_a_host_that_stops_reading_or_hangs_up_mid_command_costs_nothing(lab, wa
     try:
         with lab.osds_paused():
             # A callback runs on the thread that reads the connection.
-            host.submit(host.write_command(export.nsid, 1 << 16, bytes(512))).add_done_callback(lambda _: reading.wait())
+            host.submit(host.write_command(export.nsid, 1 << 16, bytes(512))).add_done_callback(
+                lambda _: reading.wait()
+            )
         wait_for(lambda: lab.gateway.spdk("bdev_get_iostat")["bdevs"][0]["num_write_ops"])
         reads = [host.submit(host.read_command(export.nsid, 0, 2048)) for _ in range(48)]
         wait_for(lambda: lab.gateway.spdk("bdev_get_iostat")["bdevs"][0]["num_read_ops"] == len(reads))

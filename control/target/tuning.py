@@ -16,6 +16,17 @@ _MAX_REACTORS = 16
 _REACTORS_PER_CLIENT = 2
 # What cephadm renders when the operator chose nothing.
 _CEPHADM_TCP_OPTIONS = {"max_io_qpairs_per_ctrlr": 7}
+# Spare librbd the work that a gateway has no use for. The target forces the options that safety depends on.
+_CLIENT_OPTIONS = {
+    "ms_async_op_threads": "1",
+    "librados_thread_count": "1",
+    "rbd_io_scheduler": "none",
+    "rbd_disable_zero_copy_writes": "false",
+    "ms_dispatch_throttle_bytes": "0",
+    "ms_tcp_prefetch_max_size": "65536",
+    "throttler_perf_counter": "false",
+    "perf": "false",
+} | {f"debug_{part}": "0/0" for part in ("ms", "rbd", "rados", "objecter", "auth", "monc", "throttle", "finisher")}
 _CORE_FLAGS = ("-m", "--cpumask", "--lcores")
 _MEMORY_FLAGS = ("-s", "--mem-size")
 
@@ -46,7 +57,14 @@ def tune(config: SpdkSection) -> Tuning:
         arguments += ["-m", f"[{','.join(map(str, reactors))}]"]
     if not _has_flag(extra, _MEMORY_FLAGS):
         arguments += _memory_arguments(config, iobuf)
-    transport = {"trtype": "TCP", "max_io_size": MIB, "io_unit_size": 128 * KIB, "in_capsule_data_size": 16 * KIB}
+    transport = {
+        "trtype": "TCP",
+        "max_io_size": MIB,
+        "io_unit_size": 128 * KIB,
+        "in_capsule_data_size": 16 * KIB,
+        # Each queue takes a descriptor and 2.3 MiB, and Linux asks for one per CPU.
+        "max_io_qpairs_per_ctrlr": max(8, len(reactors)),
+    }
     chosen = {
         key: value for key, value in config.transport_tcp_options.items() if _CEPHADM_TCP_OPTIONS.get(key) != value
     }
@@ -61,7 +79,7 @@ def tune(config: SpdkSection) -> Tuning:
         transport=transport | chosen,
         shared_clients=min(clients, config.cluster_connections or clients),
         client_cpus=config.librbd_cpus(),
-        client_options={"ms_async_op_threads": "1", "librados_thread_count": "1"},
+        client_options=_CLIENT_OPTIONS,
     )
 
 

@@ -6,6 +6,7 @@
 #include "bdev/image.h"
 #include "bdev/lease.h"
 #include "nvmf/ordering.h"
+#include "nvmf/pacing.h"
 
 #define PROCEED (-1)
 #define RETRY_PERIOD_US 200
@@ -81,6 +82,7 @@ static int gate(struct spdk_nvmf_request *req, struct spdk_nvmf_ns *ns)
 {
     const struct rbd_image *image = rbd_image_of(ns->bdev);
 
+    pacing_note_command(req->qpair->group);
     /* The first of a fused pair does nothing until the second arrives. */
     if (!image || req->cmd->nvme_cmd.fuse == SPDK_NVME_CMD_FUSE_FIRST)
         return PROCEED;

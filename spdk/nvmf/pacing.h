@@ -1,0 +1,10 @@
+/*
+ * Under deep queues, a reactor that wakes for every packet spends most of its time on wake-ups and system calls.
+ * It then leaves a gap between its rounds, a small fraction of the time that commands are taking anyway.
+ */
+#pragma once
+
+struct spdk_nvmf_poll_group;
+
+/* On the group's reactor, for each command. */
+void pacing_note_command(struct spdk_nvmf_poll_group *group);
