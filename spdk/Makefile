@@ -16,7 +16,7 @@ SPDK_LIBS := $(SPDK_MODULES:%=-lspdk_%) $(filter-out $(SPDK_MODULES:%=-lspdk_%),
 SYSTEM_LIBS := $(shell $(PKG_CONFIG) --libs --static spdk_syslibs)
 
 CPPFLAGS += -D_GNU_SOURCE -I. -isystem $(SPDK_DIR)/include -isystem $(SPDK_DIR)/lib \
-	-isystem $(SPDK_DIR)/dpdk/build/include -MMD -MP
+	-isystem $(SPDK_DIR)/dpdk/build/include -MD -MP
 COMMON_FLAGS := -O2 -g -pthread -fno-strict-aliasing -fstack-protector-strong -Wall -Wextra -Werror \
 	-Wno-unused-parameter -Wno-missing-field-initializers $(if $(SANITIZE),-fsanitize=$(SANITIZE))
 CFLAGS += -std=gnu11 -Wmissing-prototypes -Wshadow $(COMMON_FLAGS)

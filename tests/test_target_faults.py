@@ -263,8 +263,11 @@ def test_threads_and_descriptors_do_not_follow_images(lab, wait_for):
 
 @pytest.mark.parametrize(
     ("config", "images_per_client"),
-    [({"spdk.bdevs_per_cluster": 2}, [1, 2, 2]), ({"spdk.flat_bdevs_per_cluster": 3}, [2, 3])]
-    + [({"spdk.cluster_connections": 1}, [5])],
+    [
+        ({"spdk.bdevs_per_cluster": 2}, [1, 2, 2]),
+        ({"spdk.flat_bdevs_per_cluster": 3}, [2, 3]),
+        ({"spdk.cluster_connections": 1}, [5]),
+    ],
 )
 def test_images_share_clients_as_configured_on_the_chosen_cores(lab, config, images_per_client):
     cpu = max(os.sched_getaffinity(0))

@@ -27,6 +27,8 @@ _CLIENT_OPTIONS = {
     "throttler_perf_counter": "false",
     "perf": "false",
 } | {f"debug_{part}": "0/0" for part in ("ms", "rbd", "rados", "objecter", "auth", "monc", "throttle", "finisher")}
+# As for plain sockets. Those with TLS get 4 KiB by default.
+_SOCKET_BUFFERS = {"send_buf_size": 2 * MIB, "recv_buf_size": 2 * MIB}
 _CORE_FLAGS = ("-m", "--cpumask", "--lcores")
 _MEMORY_FLAGS = ("-s", "--mem-size")
 
@@ -74,7 +76,7 @@ def tune(config: SpdkSection) -> Tuning:
         early_calls=[
             ("iobuf_set_options", iobuf),
             ("sock_impl_set_options", {"impl_name": "posix", "enable_zerocopy_send_server": False}),
-            ("sock_impl_set_options", {"impl_name": "ssl", "num_ssl_tickets": 0}),
+            ("sock_impl_set_options", {"impl_name": "ssl", "num_ssl_tickets": 0} | _SOCKET_BUFFERS),
         ],
         transport=transport | chosen,
         shared_clients=min(clients, config.cluster_connections or clients),
