@@ -88,7 +88,8 @@ def _profile(pid: int) -> None:
 def _measure(side: Side, workload: str, cpu: int, options: argparse.Namespace) -> Sample:
     # The initiator spins, so it gets only the time that the OSD leaves on their core.
     command = ["timeout", "-sKILL", str(options.seconds + 30), "chrt", "--idle", "0", "stdbuf", "-oL", "spdk_nvme_perf"]
-    command += ["--no-huge", "-s", "256", "-r", f"trtype:VFIOUSER traddr:{side.folder}", "-c", hex(1 << cpu)]
+    transport = f"trtype:VFIOUSER traddr:{side.folder} subnqn:nqn.2016-06.io.spdk:nic:{side.name}"
+    command += ["--no-huge", "-s", "256", "-r", transport, "-c", hex(1 << cpu)]
     for flag, value in zip("woqt", (*WORKLOADS[workload], WARMUP_S + options.seconds), strict=True):
         command += [f"-{flag}", str(value)]
     OUTPUT.unlink(missing_ok=True)

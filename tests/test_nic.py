@@ -18,6 +18,7 @@ from support.vhost import READ, WRITE, DiskError
 from support.waiting import wait_for
 
 MIB = 1 << 20
+NEWLINE = b"\n"
 PLAINTEXT = b"the only copy of somebody's data" * 2048
 
 
@@ -197,7 +198,12 @@ def test_an_image_on_the_card_is_locked_against_other_writers(lab, card):
     assert card.remains() == []
     volume = card.attach("own", "own")
     disk = card.disk("own")
-    disk.write(0, PLAINTEXT)
+
+    def went_direct():
+        disk.write(0, PLAINTEXT)
+        return card.spdk("bdev_rbd_get_images")[0]["direct_ios"]
+
+    wait_for(went_direct)
     with lab.image("own") as other, pytest.raises(rbd.ReadOnlyImage):
         other.write(b"intruder", 0)
     disk.close()
@@ -242,7 +248,7 @@ def test_paths_authenticate(lab, card, tls):
     def flags(**changes):
         chosen = {role: key for role, key in (keys | changes).items() if key}
         return [
-            f"--{role.replace('_', '-')}-file={card.key(role, f'{key}\n'.encode())}" for role, key in chosen.items()
+            f"--{role.replace('_', '-')}-file={card.key(role, key.encode() + NEWLINE)}" for role, key in chosen.items()
         ]
 
     refused(card, errno.ECONNREFUSED, "refused", "data", export, *flags(dhchap_key=dhchap_key()))

@@ -145,8 +145,13 @@ async def _gather_metrics(agent: Agent) -> list[Metric]:
         key: CounterMetricFamily(f"ceph_nvmeof_nic_volume_{name}", text, labels=["volume"])
         for name, (key, text) in _COUNTERS.items()
     }
+    statistics = {}
     for initiator in agent.initiators:
         running.add_metric([initiator.app.title], initiator.app.running)
+        with contextlib.suppress(GatewayError):
+            answer = await initiator.app.call("bdev_get_iostat")
+            for bdev in answer["bdevs"]:
+                statistics[initiator, bdev["name"]] = bdev | {"tick_rate": answer["tick_rate"]}
     for found in await _examine_all(agent):
         name = found.volume.name
         states.add_metric([name, found.state], 1)
@@ -154,10 +159,9 @@ async def _gather_metrics(agent: Agent) -> list[Metric]:
             paths.add_metric([name, str(path), state], 1)
         if found.disk:
             sizes.add_metric([name], found.disk["num_blocks"] * found.disk["block_size"])
-            with contextlib.suppress(GatewayError):
-                stats = await agent.volumes.paths(found.volume).app.call("bdev_get_iostat", name=found.disk["name"])
-                for key, family in counters.items():
-                    family.add_metric([name], stats["bdevs"][0][key] / (stats["tick_rate"] if "ticks" in key else 1))
+            stats = statistics.get((agent.volumes.paths(found.volume), found.disk["name"]), {})
+            for key in counters.keys() & stats.keys():
+                counters[key].add_metric([name], stats[key] / (stats["tick_rate"] if "ticks" in key else 1))
     return [running, states, sizes, paths, *counters.values()]
 
 
