@@ -7,8 +7,8 @@ from support.direct import (
     BLOCK,
     OBJECT,
     Disk,
+    connections_to_ceph,
     create_image,
-    direct_sockets,
     direct_traffic_held,
     start_held_write,
 )
@@ -80,7 +80,7 @@ def test_writes_wait_while_the_pool_takes_none(lab, disk, stop, resume):
     with direct_traffic_held(disk.gateway) as ports:
         writes = [start_held_write(disk, ports, offset, NEW) for offset in OFFSETS]
         lab.ceph(*stop.split())
-        wait_for(lambda: not {each[0] for each in direct_sockets(disk.gateway)} & set(ports), "the map to arrive", 25)
+        wait_for(lambda: not ports & connections_to_ceph(disk.gateway).keys(), "the map to arrive", 25)
     assert not concurrent.futures.wait(writes, timeout=1).done
     lab.ceph(*resume.split())
     assert_written(lab, disk, writes)

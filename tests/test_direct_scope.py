@@ -21,6 +21,8 @@ def test_a_default_image_goes_direct(lab):
     assert disk.read_until_direct(across, MIB) == data
     assert disk.read_until_direct(across + MIB - BLOCK, 2 * BLOCK) == data[-BLOCK:] + bytes(BLOCK)  # Past its end.
     assert lab.image_bytes("image") == bytes(across) + data + bytes(15 * MIB - across)
+    (shown,) = lab.gateway.api.list_data_paths().namespaces
+    assert (shown.direct, shown.direct_ios, shown.librbd_ios) == (True, disk.path.direct_ios, disk.path.librbd_ios)
 
 
 def test_rados_namespaces_are_kept_apart(lab):

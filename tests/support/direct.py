@@ -1,7 +1,7 @@
 """For tests of the direct path: a disk that knows which path its I/O takes, and faults on direct connections alone."""
 
 import contextlib
-import re
+import types
 
 import rbd
 
@@ -41,8 +41,9 @@ class Disk:
 
     @property
     def path(self):
-        paths = self.gateway.api.list_data_paths(subsystem_nqn=self.export.nqn, timeout=20).namespaces
-        return next(each for each in paths if each.nsid == self.nsid)
+        """From the target, which answers even while an OSD does not."""
+        (info,) = self.gateway.spdk("bdev_rbd_get_images", name=f"bdev_{self.export.uuid}")
+        return types.SimpleNamespace(reason=info["direct_reason"], **info)
 
     def goes_direct(self, action):
         before = self.path
@@ -71,24 +72,28 @@ class Disk:
         return self.read(offset, length)
 
 
-def direct_sockets(gateway):
-    """(local port, unread bytes, unacknowledged bytes) of each direct connection. No other to Ceph has keep-alives."""
+def connections_to_ceph(gateway):
+    """By local port: the unread bytes, the unacknowledged bytes and the rest of what `ss` says."""
     lines = gateway.on_node("ss", "-Htno", "state", "established", "src", gateway.ceph_addr).stdout.splitlines()
-    fields = [line.split() for line in lines if "keepalive" in line]
-    return [(int(re.split(":", each[2])[-1]), int(each[0]), int(each[1])) for each in fields]
+    rows = [line.split(maxsplit=3) for line in lines]
+    return {int(local.split(":")[-1]): (int(unread), int(unsent), rest) for unread, unsent, local, rest in rows}
+
+
+def direct_ports(gateway):
+    """Of the idle direct connections: no others to Ceph have keep-alives."""
+    return {port for port, (_, _, rest) in connections_to_ceph(gateway).items() if "keepalive" in rest}
 
 
 def socket_queues(gateway, ports):
     """The unread and the unacknowledged bytes on these local ports."""
-    lines = gateway.on_node("ss", "-Htn", "state", "established", "src", gateway.ceph_addr).stdout.splitlines()
-    fields = [each for each in map(str.split, lines) if int(each[2].split(":")[-1]) in ports]
-    return sum(int(each[0]) for each in fields), sum(int(each[1]) for each in fields)
+    queues = [each for port, each in connections_to_ceph(gateway).items() if port in ports]
+    return sum(each[0] for each in queues), sum(each[1] for each in queues)
 
 
 @contextlib.contextmanager
 def direct_traffic_held(gateway, replies=False):
     """Drops the direct connections' requests, or their replies, and leaves librbd's. TCP delivers them afterwards."""
-    ports = wait_for(lambda: [port for port, _, _ in direct_sockets(gateway)], "a direct connection")
+    ports = wait_for(lambda: direct_ports(gateway), "a direct connection")
     hook, side = ("input", "dport") if replies else ("output", "sport")
     rule = f"tcp {side} {{ {', '.join(map(str, ports))} }} drop"
     gateway.on_node("nft", f"table inet held {{ chain c {{ type filter hook {hook} priority 0; {rule}; }}; }}")
@@ -100,8 +105,9 @@ def direct_traffic_held(gateway, replies=False):
 
 def start_held_write(disk, ports, offset, data):
     """Returns once the write is in a held socket."""
+    before = socket_queues(disk.gateway, ports)[1]
     write = disk.start_write(offset, data)
-    wait_for(lambda: socket_queues(disk.gateway, ports)[1] >= len(data), "the write to be sent", 10)
+    wait_for(lambda: socket_queues(disk.gateway, ports)[1] >= before + len(data), "the write to be sent", 10)
     return write
 
 
