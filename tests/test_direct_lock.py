@@ -40,6 +40,20 @@ def test_the_lock_is_handed_over_only_after_writes_in_flight(lab, disk):
     assert disk.read(0, BLOCK) == STRANGERS
 
 
+def test_writes_in_flight_survive_the_start_of_direct_writes(lab):
+    """The lock is released and taken again at that moment, and librbd refuses the writes in between."""
+    disk = Disk(lab, create_image(lab, "image"))
+
+    def write_on(number):
+        while disk.path.direct_ios < 100:
+            for _ in range(10):
+                disk.start_write(number * OBJECT, GATEWAYS).result(20).check()
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(write_on, range(8)))
+    assert lab.image_bytes("image")[: 8 * OBJECT : OBJECT] == GATEWAYS[:8]
+
+
 def test_two_writers_take_turns(lab, disk):
     def write_blocks(write, start):
         for number in range(40):

@@ -21,7 +21,6 @@ _CLIENT_OPTIONS = {
     "ms_async_op_threads": "1",
     "librados_thread_count": "1",
     "rbd_io_scheduler": "none",
-    "rbd_disable_zero_copy_writes": "false",
     "ms_dispatch_throttle_bytes": "0",
     "ms_tcp_prefetch_max_size": "65536",
     "throttler_perf_counter": "false",

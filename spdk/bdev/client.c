@@ -17,6 +17,8 @@ static const char *const SAFETY_OPTIONS[][2] = {
     /* These throttles block the caller. The NVMe queues bound the requests instead. */
     {"objecter_inflight_ops", "0"},
     {"objecter_inflight_op_bytes", "0"},
+    /* Without its own copy, librbd never completes a write that it fails for want of the lock. */
+    {"rbd_disable_zero_copy_writes", "true"},
     /* A stranger whose lock we break must not write afterwards. */
     {"rbd_blocklist_on_break_lock", "true"},
 };

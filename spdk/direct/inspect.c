@@ -23,6 +23,8 @@ static const struct {
     {"rbd_plugins", "", "rbd_plugins is set"},
     {"rbd_read_from_replica_policy", "default", "rbd_read_from_replica_policy is set"},
     {"rbd_compression_hint", "none", "rbd_compression_hint is set"},
+    /* lock.c relies on librbd failing a write, which would then hang. Once it copies, it always will. */
+    {"rbd_disable_zero_copy_writes", "true", "rbd_disable_zero_copy_writes is off on the pool or the image"},
     {"rbd_qos_iops_limit", "0", "rbd_qos_iops_limit is set"},
     {"rbd_qos_bps_limit", "0", "rbd_qos_bps_limit is set"},
     {"rbd_qos_read_iops_limit", "0", "rbd_qos_read_iops_limit is set"},
