@@ -74,18 +74,10 @@ def guest(lab):
 
 @pytest.fixture
 def ceph_in_guest(lab, guest):
-    """Routes the guest to Ceph, through the hosts' network namespace, and makes it an administrator."""
-    from support.commands import run
-
-    ceph_network, forwarding = "198.51.100.0/24", Path("/proc/sys/net/ipv4/ip_forward")
-    rule = f"type nat hook postrouting priority 100; ip saddr {guest.addr} ip daddr {ceph_network} masquerade;"
-    run("nft", f"table ip guest {{ chain out {{ {rule} }}; }}")
-    forwarding.write_text("1")
+    """Routes the guest to Ceph, which runs in the hosts' network namespace, and makes it an administrator."""
     (lab.shared / "keyring").write_text(lab.ceph("auth", "get", "client.admin"))
     settings = Path("/etc/ceph/ceph.conf").read_text()
     (lab.shared / "ceph.conf").write_text(f"{settings}\n[client.admin]\nkeyring = /lab/shared/keyring\n")
-    guest.run(f"ip route add {ceph_network} via 192.0.2.1; mkdir -p /etc/ceph; cp /lab/shared/ceph.conf /etc/ceph/")
+    guest.run("ip route add 198.51.100.0/24 via 192.0.2.1; mkdir -p /etc/ceph; cp /lab/shared/ceph.conf /etc/ceph/")
     yield
     guest.power_off()
-    forwarding.write_text("0")
-    run("nft", "delete table ip guest")

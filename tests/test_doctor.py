@@ -12,9 +12,9 @@ def findings(gateway):
 
 
 @contextlib.contextmanager
-def flooded(gateway, export, size, depth):
+def flooded(gateway, export, size):
     address = f"trtype:TCP adrfam:IPv4 traddr:{gateway.addr} trsvcid:4420 subnqn:{export.nqn}"
-    load = ["-q", str(depth), "-o", str(size), "-w", "randread", "-t", "120", "-c", "0x1", "-r", address]
+    load = ["-q", "128", "-P", "4", "-o", str(size), "-w", "randread", "-t", "120", "-c", "0x2", "-r", address]
     initiator = subprocess.Popen(["spdk_nvme_perf", "--no-huge", "-s", "512", *load], stdout=subprocess.DEVNULL)
     try:
         yield
@@ -48,25 +48,25 @@ def test_poor_settings_are_named_with_what_to_change(lab):
     assert "narrow" in found["too-few-placement-groups"].observation
 
 
+def provoke(lab, size, kinds):
+    """Reads an image whose object map says that it is empty, so that no OSD limits the rate."""
+    export = lab.export(1 << 30)
+    lab.connect(export).write(export.nsid, 0, b"x" * 512)
+    seen = set()
+    with flooded(lab.gateway, export, size), contextlib.suppress(TimeoutError):
+        wait_for(lambda: seen.update(findings(lab.gateway)) or kinds <= seen, timeout_s=20)
+    assert kinds <= seen
+
+
 @pytest.mark.long
 @pytest.mark.lab(
     config={"spdk.tgt_cmd_extra_args": "-m 0x1", "spdk.librbd_core_mask": "0x1", "spdk.direct_path": False}
 )
 def test_saturated_threads(lab):
-    """They share one CPU with the polling initiator."""
-    export = lab.export()
-    host = lab.connect(export)
-    for offset in range(0, 64 << 11, 2048):
-        host.write(export.nsid, offset, b"x" * (1 << 20))
-    seen = set()
-    with flooded(lab.gateway, export, 4096, 128):
-        wait_for(lambda: seen.update(findings(lab.gateway)) or "saturated-ceph-thread" in seen)
+    provoke(lab, 4096, {"saturated-reactor", "saturated-ceph-thread"})
 
 
 @pytest.mark.long
 @pytest.mark.lab(config={"spdk.tgt_cmd_extra_args": "-m 0x1", "spdk.iobuf_options": '{"large_pool_count": 128}'})
-def test_a_saturated_reactor_and_exhausted_buffers(lab):
-    export = lab.export()
-    seen = set()
-    with flooded(lab.gateway, export, 1 << 20, 128):
-        wait_for(lambda: seen.update(findings(lab.gateway)) or {"saturated-reactor", "exhausted-buffers"} <= seen)
+def test_exhausted_buffers(lab):
+    provoke(lab, 1 << 20, {"exhausted-buffers"})

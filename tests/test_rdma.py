@@ -18,6 +18,7 @@ addr = {addr}
 [spdk]
 tgt_path = /lab/shared/nvmf_tgt
 timeout = 300
+transports = tcp rdma
 mem_size = 768
 iobuf_options = {{"small_pool_count": 4096, "large_pool_count": 512}}
 transport_rdma_options = {{"max_queue_depth": 32, "max_srq_depth": 256}}

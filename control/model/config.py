@@ -98,6 +98,7 @@ class SpdkSection(Struct, frozen=True):
     log_level: Literal["", "DEBUG", "INFO", "NOTICE", "WARNING", "ERROR"] = ""
     mem_size: Amount = 0
     tgt_cmd_extra_args: str = ""
+    transports: Annotated[str, Meta(pattern=r"(?i)^((tcp|rdma)[ ,]*)+$")] = "tcp"
     transport_tcp_options: JsonObject = field(default_factory=dict)
     transport_rdma_options: JsonObject = field(default_factory=dict)
     iobuf_options: JsonObject = field(default_factory=dict)
@@ -116,6 +117,10 @@ class SpdkSection(Struct, frozen=True):
         )
         self.extra_args()
         self.librbd_cpus()
+
+    @property
+    def has_rdma(self) -> bool:
+        return "rdma" in self.transports.lower()
 
     def extra_args(self) -> list[str]:
         try:
@@ -182,7 +187,7 @@ _WITHOUT_EFFECT = {
     "discovery": "abort_on_errors bind_retries_limit bind_sleep_interval",
     "mtls": "client_key root_ca_cert",
     "spdk": """conn_retries enable_dsa_acceleration log_file_dir notifications_interval protocol_log_level
-        rbd_with_crc32c spdk_huge_pages transports""",
+        rbd_with_crc32c spdk_huge_pages""",
     "monitor": "log_file_dir timeout",
 }
 

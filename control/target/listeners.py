@@ -1,9 +1,7 @@
 """This gateway's listeners in the target, and the discovery service that tells hosts of the whole group's."""
 
-import asyncio
 import errno
 import os
-import pathlib
 from collections.abc import Callable, Mapping
 from socket import AF_INET, AF_INET6, create_server
 from typing import Any
@@ -17,9 +15,6 @@ from control.target import network
 from control.target.jobs import Job
 from control.target.rpc import TargetError
 from control.target.subsystems import Workshop
-
-_RDMA_DEVICES = pathlib.Path("/sys/class/infiniband")
-_RDMA_DEFAULTS = {"trtype": "RDMA", "max_io_size": 1 << 20, "io_unit_size": 128 << 10}
 
 
 def listen_address(socket: Socket) -> dict[str, str]:
@@ -42,7 +37,6 @@ class Listeners:
         self.active: dict[str, dict[Socket, bool]] = {}
         # For each socket, whether it has TLS, and how many subsystems use it.
         self._security: dict[Socket, tuple[bool, int]] = {}
-        self._rdma_transport: asyncio.Future[Any] | None = None
 
     def job(self, nqn: str, socket: Socket) -> Job:
         return Job(self.apply, (nqn, socket))
@@ -75,6 +69,10 @@ class Listeners:
             await self._shop.jobs.wait(self._on_change(nqn))
 
     async def _add(self, nqn: str, socket: Socket, secure: bool) -> None:
+        if socket.transport == "RDMA":
+            lack = f"{self._host_name} has no RDMA device, or /dev/infiniband is not passed to the gateway's container"
+            require(network.has_rdma_device(), lack, errno.ENODEV)
+            require(self._shop.config.spdk.has_rdma, "RDMA is off: set [spdk] transports = tcp rdma", errno.ENOTSUP)
         # Subsystems share the socket, so the second would silently get the first one's security.
         require(
             self._security.get(socket, (secure, 0))[0] == secure,
@@ -85,8 +83,6 @@ class Listeners:
         members.add(self.job(nqn, socket))
         self._count_user(socket, secure, 1)
         try:
-            if socket.transport == "RDMA":
-                await self._start_rdma()
             await self._shop.rpc.call(
                 "nvmf_subsystem_add_listener",
                 nqn=nqn,
@@ -94,28 +90,11 @@ class Listeners:
                 secure_channel=secure,
                 ana_state="inaccessible",
             )
-        except GatewayError as error:
+        except TargetError as error:
             self._count_user(socket, secure, -1)
             members.discard(self.job(nqn, socket))
-            if isinstance(error, TargetError):
-                raise _explain(socket, error) from error
-            raise
+            raise _explain(socket, error) from error
         self.active.setdefault(nqn, {})[socket] = secure
-
-    async def _start_rdma(self) -> None:
-        """On first use, since the transport pins all of the target's memory."""
-        require(
-            any(_RDMA_DEVICES.glob("*")) and os.path.exists("/dev/infiniband/rdma_cm"),
-            f"{self._host_name} has no RDMA device, or /dev/infiniband is not passed to the gateway's container",
-            errno.ENODEV,
-        )
-        if self._rdma_transport is None or (self._rdma_transport.done() and self._rdma_transport.exception()):
-            options = _RDMA_DEFAULTS | self._shop.config.spdk.transport_rdma_options
-            self._rdma_transport = self._shop.rpc.call("nvmf_create_transport", **options)
-        try:
-            await self._rdma_transport
-        except TargetError as error:
-            raise GatewayError(errno.EIO, f"RDMA did not start: check the memlock limit. {error}") from error
 
     async def _remove(self, nqn: str, socket: Socket) -> None:
         await self._shop.rpc.call("nvmf_subsystem_remove_listener", nqn=nqn, listen_address=listen_address(socket))

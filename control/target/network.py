@@ -2,6 +2,7 @@
 
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -33,6 +34,10 @@ def scan() -> dict[str, Interface]:
             if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address:
                 found[str(parse_address(entry.address))] = Interface(name, link.isup, link.speed, duplex, mac)
     return found
+
+
+def has_rdma_device() -> bool:
+    return any(Path("/sys/class/infiniband").glob("*")) and Path("/dev/infiniband/rdma_cm").exists()
 
 
 def reachable_through(address: str, interfaces: dict[str, Interface], preferred: str) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from control.model.config import Config
 from control.model.errors import GatewayError, require
+from control.target import network
 from control.target.rpc import Rpc
 from control.target.tuning import Tuning, tune
 
@@ -62,6 +63,10 @@ async def _initialize(rpc: Rpc, config: Config, tuning: Tuning, io_stats: bool) 
         await rpc.call(method, **params)
     await rpc.call("framework_start_init")
     await rpc.call("nvmf_create_transport", **tuning.transport)
+    if config.spdk.has_rdma and network.has_rdma_device():
+        # Now, before peers watch the heartbeat: pinning the memory holds a reactor for seconds.
+        sizes = {name: tuning.transport[name] for name in ("max_io_size", "io_unit_size")}
+        await rpc.call("nvmf_create_transport", **{"trtype": "RDMA"} | sizes | config.spdk.transport_rdma_options)
     await rpc.call("nvmf_enable_ctrl_io_stats", trtype="TCP", enable=io_stats)
     if config.spdk.log_level:
         await rpc.call("log_set_level", level=config.spdk.log_level)
