@@ -166,7 +166,7 @@ FROM spdk AS target-sanitized
 WORKDIR /src
 COPY spdk/ spdk/
 RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk SPDK_DIR=/spdk SANITIZE=address,undefined \
-    build/nvmf_tgt build/decoder_fuzz
+    build/nvmf_tgt build/decoder_fuzz && cp spdk/build/decoder_fuzz /usr/local/bin/
 
 FROM gateway-base AS sanitizers
 RUN apt-install libasan8 libubsan1
@@ -176,8 +176,9 @@ FROM sanitizers AS gateway-sanitized
 COPY --from=target-sanitized /src/spdk/build/nvmf_tgt /src/spdk/build/decoder_fuzz /usr/local/bin/
 COPY --from=package /package /opt/nvmeof
 
-# Ceph 18.
+# Ceph 18. Its ncurses would not fit the rest of the image.
 FROM base AS ceph-trixie
+RUN apt-install libncurses6
 RUN mirror=$(apt-get update -qq && apt-get indextargets --format '$(REPO_URI)' | grep -v security | head -n 1) \
     && echo "deb $mirror trixie main" >/etc/apt/sources.list.d/trixie.list \
     && apt-install -t trixie ceph-mon ceph-osd ceph-common

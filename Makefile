@@ -1,7 +1,7 @@
 # Every target builds what it needs: see docs/lab.md. ARGS goes to the program that a target runs.
 LAB := deploy/lab
 
-.PHONY: help demo demo-nic test test-long lint format bench bench-failover chaos image down python
+.PHONY: help demo demo-nic test test-long test-sanitized fuzz lint format bench bench-failover chaos image down python
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' $(MAKEFILE_LIST) | expand -t 22
@@ -17,6 +17,12 @@ test: python ## Run the tests
 
 test-long: python ## Run the tests that take long
 	$(LAB) test -m long $(ARGS)
+
+test-sanitized: python ## Run the direct path's tests on a target built with ASan and UBSan
+	$(LAB) test -p support.sanitized -m "not long" -k test_direct $(ARGS)
+
+fuzz: python ## Fuzz the direct path's decoders; ARGS="SEED ROUNDS"
+	$(LAB) tool target-sanitized decoder_fuzz $(or $(ARGS),1 1000000)
 
 lint: python ## Check style, types and compiler warnings
 	$(LAB) tool lint deploy/lint
