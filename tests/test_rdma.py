@@ -9,6 +9,7 @@ from support.commands import run
 from support.nvme import discover
 from support.waiting import wait_for
 
+RDMA, TCP = 1, 3
 RDMA_GATEWAY = """
 [gateway]
 name = guest
@@ -20,7 +21,7 @@ tgt_path = /lab/shared/nvmf_tgt
 timeout = 300
 transports = tcp rdma
 mem_size = 768
-iobuf_options = {{"small_pool_count": 4096, "large_pool_count": 512}}
+iobuf_options = {{"small_pool_count": 4096, "large_pool_count": 1024}}
 transport_rdma_options = {{"max_queue_depth": 32, "max_srq_depth": 256}}
 """
 
@@ -61,8 +62,11 @@ def test_verified_io_over_soft_roce_with_discovery_and_failover_to_tcp(lab, rdma
     wait_for(lambda: 'over": true' in cli("gateway", "info", check=False).stdout, "the RDMA gateway", 600, interval_s=2)
     export = lab.export(anagrpid=2, wait=False)
     cli("listener", "add", "-n", export.nqn, "--host-name", "guest", "--traddr", guest.addr, "--rdma")
-    wait_for(lambda: {each.traddr for each in discover(peer.addr)} == {peer.addr, guest.addr})
-    guest.run(f"nvme connect-all -t tcp -a {peer.addr} -s 8009")
+    wait_for(
+        lambda: {(each.traddr, each.trtype) for each in discover(peer.addr)} == {(peer.addr, TCP), (guest.addr, RDMA)}
+    )
+    guest.run(f"nvme connect -t rdma -a {guest.addr} -s 4420 -n {export.nqn} --keep-alive-tmo 30 --queue-size 32")
+    guest.connect(peer, export.nqn, "--keep-alive-tmo", 30)
     device = guest.device(export.uuid)
     assert guest.run("cat /sys/class/nvme/nvme*/transport | sort").stdout.split() == ["rdma", "tcp"]
     wait_for(lambda: [each.namespaces_served for each in peer.api.get_status().gateways] == [0, 1])

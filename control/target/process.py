@@ -65,8 +65,10 @@ async def _initialize(rpc: Rpc, config: Config, tuning: Tuning, io_stats: bool) 
     await rpc.call("nvmf_create_transport", **tuning.transport)
     if config.spdk.has_rdma and network.has_rdma_device():
         # Now, before peers watch the heartbeat: pinning the memory holds a reactor for seconds.
+        # SPDK's default would have the reactors' caches ask for more buffers than the pools have.
+        defaults = {"trtype": "RDMA", "num_shared_buffers": 511}
         sizes = {name: tuning.transport[name] for name in ("max_io_size", "io_unit_size")}
-        await rpc.call("nvmf_create_transport", **{"trtype": "RDMA"} | sizes | config.spdk.transport_rdma_options)
+        await rpc.call("nvmf_create_transport", **defaults | sizes | config.spdk.transport_rdma_options)
     await rpc.call("nvmf_enable_ctrl_io_stats", trtype="TCP", enable=io_stats)
     if config.spdk.log_level:
         await rpc.call("log_set_level", level=config.spdk.log_level)
