@@ -57,6 +57,12 @@ FROM target AS nic-target
 RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk -f nic/Makefile SPDK_DIR=/spdk nic \
     && strip --strip-debug -o /usr/local/bin/nic_tgt spdk/build/nic_tgt
 
+FROM ceph-shim-tools AS beacon
+COPY --from=ceph-headers /source /ceph
+COPY spdk/direct/ceph/compile spdk/direct/ceph/acconfig.h spdk/direct/ceph/ceph_release.h /src/spdk/direct/ceph/
+COPY beacon/beacon.cc beacon/compile /src/beacon/
+RUN /src/beacon/compile /ceph /usr/local/bin/nvmeof-beacon
+
 # The libraries that the target links, and Ceph's Python bindings.
 FROM base AS runtime
 RUN apt-install python3 python3-rados python3-rbd librbd1 librados2 libnuma1 libaio1t64 libjson-c5 liburing2 \
@@ -158,6 +164,7 @@ ENTRYPOINT ["nvmeof-nic"]
 CMD []
 
 FROM gateway-base AS gateway
+COPY --from=beacon /usr/local/bin/nvmeof-beacon /usr/local/bin/
 COPY --from=target /usr/local/bin/nvmf_tgt /usr/local/bin/
 COPY --from=package /package /opt/nvmeof
 
@@ -182,3 +189,61 @@ RUN apt-install libncurses6
 RUN mirror=$(apt-get update -qq && apt-get indextargets --format '$(REPO_URI)' | grep -v security | head -n 1) \
     && echo "deb $mirror trixie main" >/etc/apt/sources.list.d/trixie.list \
     && apt-install -t trixie ceph-mon ceph-osd ceph-common
+
+# For `make test-cephadm`: Ceph's own image, a host for cephadm to manage, and upstream's gateway image.
+FROM source AS cephadm-source
+RUN --mount=type=bind,source=deploy/image/source,target=/supplied rm -r /source \
+    && sed "s|--wildcards .*|--wildcards '*/src/pybind/mgr/nvmeof'|" /usr/local/sbin/fetch-source | sh
+
+FROM runtime AS cephadm-packages
+RUN apt-install ceph-mon ceph-mgr ceph-osd ceph-volume ceph-common ceph-mgr-cephadm ceph-mgr-dashboard cephadm lvm2 \
+    openssh-client procps iproute2 udev hostname mount ca-certificates python3-grpcio python3-protobuf python3-xmltodict
+
+# Debian leaves out the manager's nvmeof module, and its cephadm module needs the fork that Python 3.14 no longer picks.
+FROM cephadm-packages AS cephadm-ceph
+COPY --from=cephadm-source /source/nvmeof /usr/share/ceph/mgr/nvmeof
+RUN sed -i 's/multiprocessing.pool.ThreadPool(10)/multiprocessing.set_start_method("fork", force=True) or &/' \
+    /usr/share/ceph/mgr/cephadm/module.py
+
+FROM cephadm-packages AS cephadm-host-packages
+RUN apt-install openssh-server systemd systemd-sysv dbus podman crun catatonit chrony
+
+FROM cephadm-host-packages AS cephadm-host
+COPY tests/cephadm/image/ /usr/local/lib/host/
+RUN /usr/local/lib/host/prepare-host
+STOPSIGNAL SIGRTMIN+3
+CMD ["/usr/local/lib/host/boot"]
+
+FROM runtime AS cephadm-upstream-packages
+RUN apt-install python3-pykmip libncurses6 procps iproute2
+
+FROM cephadm-upstream-packages AS cephadm-upstream
+COPY --from=spdk-stock /spdk/build/bin/nvmf_tgt /usr/local/bin/
+COPY --from=upstream /opt/upstream /opt/upstream
+COPY --from=beacon /usr/local/bin/nvmeof-beacon /usr/local/bin/
+COPY tests/cephadm/monitor-client /usr/bin/ceph-nvmeof-monitor-client
+WORKDIR /src
+ENTRYPOINT ["/opt/upstream/bin/upstream-gateway", "-c", "/src/ceph-nvmeof.conf"]
+
+FROM runtime AS compose-packages
+RUN apt-install ceph-mon ceph-mgr ceph-osd ceph-common openssl
+
+FROM compose-packages AS compose-ceph
+COPY deploy/compose/run-ceph /usr/local/bin/
+CMD ["run-ceph"]
+
+FROM base AS pip-user
+RUN apt-install python3-venv git ca-certificates
+
+# The package as a user installs it, from a wheel and from a git URL, where there is no Ceph and no checkout.
+FROM pip-user AS pip-installs
+COPY pyproject.toml README.m[d] LICENSE *.py /src/
+COPY control/ /src/control/
+RUN --mount=type=secret,id=ca set -e; [ ! -s /run/secrets/ca ] || export PIP_CERT=/run/secrets/ca; \
+    git -C /src init -q; git -C /src add .; git -C /src -c user.name=test -c user.email=test@localhost commit -qm test; \
+    python3 -m venv /opt/from-git; /opt/from-git/bin/pip install -q git+file:///src; \
+    python3 -m venv /opt/from-wheel; /opt/from-wheel/bin/pip wheel -q --no-deps -w /tmp /src; rm -r /src; \
+    /opt/from-wheel/bin/pip install -q /tmp/*.whl
+
+FROM base AS promtool
+RUN apt-install promtool

@@ -47,7 +47,7 @@ async def get_status(node: Node, _request: pb.get_status_req) -> pb.group_status
         )
     for name, entry in node.registrations.items():
         if name not in roster.members:
-            condition = "upstream" if entry.availability == "AVAILABLE" else "down"
+            condition = "upstream" if entry.upstream else "down"
             reply.gateways.add(name=name, load_balancing_group=entry.group_id, location=entry.location, state=condition)
     for gateway, problem in health.problems(node, state, roster):
         reply.problems.add(gateway=gateway, kind=problem.kind, object=problem.name, reason=problem.reason)

@@ -9,6 +9,7 @@ import rados
 from msgspec.structs import replace
 
 from control.ha import balance, membership, upstream
+from control.ha.beacon import Beacons
 from control.ha.node import Node
 from control.model.errors import GatewayError
 from control.model.roster import Roster
@@ -38,6 +39,7 @@ class Chores:
             for chore, period_sec in (
                 (self._follow_configuration, settings.state_update_interval_sec),
                 (self._follow_monitor, 1),
+                (Beacons(self._node).send, 1),
                 (self._follow_upstream, 1),
                 (self._inspect_target, 1),
                 (self._steer_hosts, 0.5),
@@ -131,7 +133,10 @@ class Chores:
             self._balanced = situation
 
     async def _forget_removed_gateways(self) -> None:
-        removed = {name for name, entry in self._node.registrations.items() if entry.availability == "DELETING"}
+        registrations = self._node.registrations
+        # The monitor drops a deleted gateway's entry within seconds, once a peer sends beacons.
+        registered = {name for name, entry in registrations.items() if entry.availability != "DELETING"}
+        removed = self._down_since.keys() - registered if registrations else set()
 
         def forget(roster: Roster) -> Roster:
             kept = {
@@ -139,7 +144,7 @@ class Chores:
             }
             return replace(roster, members=kept)
 
-        if removed & self._down_since.keys():
+        if removed:
             await self._node.rosters.amend(forget)
 
 

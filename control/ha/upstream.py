@@ -15,9 +15,9 @@ _SCANS_AT_ONCE = 8
 
 
 async def is_present(state_object: OmapObject, registrations: Mapping[str, Registration]) -> bool:
-    """Only upstream gateways watch the state object, and only they send the monitor beacons."""
+    """Only upstream gateways watch the state object. The monitor may know of one before it does."""
     availability = {registration.availability for registration in registrations.values()}
-    if "AVAILABLE" in availability:
+    if any(registration.upstream for registration in registrations.values()):
         return True
     loop = asyncio.get_running_loop()
     answers: asyncio.Queue[int | None] = asyncio.Queue()

@@ -1,8 +1,12 @@
 """What the Ceph monitor knows of the group. It is empty unless cephadm or an administrator registered gateways."""
 
+import functools
 from dataclasses import dataclass
 
 from control.store.ceph import Cluster
+
+# Our beacons have a listener under the discovery subsystem, and upstream's never do.
+OUR_MARK = "nqn.2014-08.org.nvmexpress.discovery"
 
 
 @dataclass(frozen=True)
@@ -11,10 +15,27 @@ class Registration:
     location: str
     availability: str
     enabled: bool
+    # It is available, and not one of ours.
+    upstream: bool = False
+    # Whether the monitor can tell us that; if not, ours never claim to be available.
+    shows_listeners: bool = False
+    epoch: int = 0
+
+
+@functools.lru_cache(maxsize=1)
+def _available_upstream(cluster: Cluster, _map_epoch: int) -> set[str] | None:
+    answer = cluster.ask_monitor("nvme-gw listeners", pool=cluster.pool, group=cluster.group)
+    if answer is None:
+        return None
+    by_subsystem = answer.get("Created listeners", {})
+    everybody = {listener["gw_id"] for listeners in by_subsystem.values() for listener in listeners}
+    return everybody - {listener["gw_id"] for listener in by_subsystem.get(OUR_MARK, ())}
 
 
 def read_registrations(cluster: Cluster) -> dict[str, Registration]:
     answer = cluster.ask_monitor("nvme-gw show", pool=cluster.pool, group=cluster.group) or {}
+    entries = answer.get("Created Gateways:", [])
+    upstream = _available_upstream(cluster, answer["epoch"]) if entries else None
     return {
         entry["gw-id"]: Registration(
             group_id=int(entry["anagrp-id"]),
@@ -23,6 +44,9 @@ def read_registrations(cluster: Cluster) -> dict[str, Registration]:
             enabled=entry.get("admin state") != "DISABLED"
             and entry.get("disaster state") != "Disaster"
             and entry["Availability"] != "DELETING",
+            upstream=entry["Availability"] == "AVAILABLE" if upstream is None else entry["gw-id"] in upstream,
+            shows_listeners=upstream is not None,
+            epoch=answer.get("GW-epoch", answer["epoch"]),
         )
-        for entry in answer.get("Created Gateways:", [])
+        for entry in entries
     }
