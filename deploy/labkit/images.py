@@ -17,7 +17,7 @@ from .machine import CHECKOUT, HOME, NAME, LabError, engine, install, run, say
 
 BASE = "localhost/debian:forky"
 CA_BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
-REFERENCE = re.compile(r"(?<=^FROM )[a-z][a-z-]*|(?<=--from=)[a-z-]+", re.MULTILINE)
+REFERENCE = re.compile(r"(?<=^FROM )(?!scratch )[a-z-]+|(?<=--from=)[a-z-]+", re.MULTILINE)
 
 
 def split_stages(dockerfile: str) -> dict[str, str]:
