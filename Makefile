@@ -1,7 +1,10 @@
 # Every target builds what it needs: see docs/lab.md. ARGS goes to the program that a target runs.
 LAB := deploy/lab
+ARCH := amd64
+SOC := generic
 
 .PHONY: help demo demo-nic test test-long test-sanitized fuzz lint format bench bench-failover chaos image down python
+.PHONY: publish test-arm test-cephadm test-compose
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' $(MAKEFILE_LIST) | expand -t 22
@@ -27,6 +30,7 @@ fuzz: python ## Fuzz the direct path's decoders; ARGS="SEED ROUNDS"
 lint: python ## Check style, types and compiler warnings
 	$(LAB) tool lint deploy/lint
 	$(LAB) build target
+	$(LAB) tool promtool promtool test rules deploy/alerts/tests.yaml
 
 format: python ## Reformat the sources
 	$(LAB) tool lint deploy/lint --fix
@@ -40,8 +44,20 @@ bench-failover: python ## Measure failover times
 chaos: python ## Check data through 200 rounds of faults
 	$(LAB) run python3 -P -m chaos $(ARGS)
 
-image: python ## Build the gateway, CLI and SmartNIC images
-	$(LAB) build gateway cli nic
+image: python ## Build the images; ARCH=arm64 [SOC=name] cross-builds them
+	deploy/images --arch $(ARCH) --soc $(SOC)
+
+publish: python ## Push multi-arch images to REPOSITORY with TAG
+	deploy/images --soc $(SOC) --publish "$${REPOSITORY:?}" "$${TAG:?}"
+
+test-arm: python ## Test the arm64 image, and the amd64 one on an old CPU, under qemu-user
+	tests/arm/run $(SOC) $(ARGS)
+
+test-cephadm: python ## Test under real cephadm and systemd, on two hosts
+	tests/cephadm/run $(ARGS)
+
+test-compose: python ## Test docker-compose.yaml, and the package as pip installs it
+	tests/compose/run
 
 down: python ## Remove the lab
 	$(LAB) down
