@@ -97,6 +97,7 @@ def test_dhchap_one_way_mutual_and_key_change(lab, guest):
     assert not kernel.gets_in("-S", second, "-C", shared)
 
 
+@pytest.mark.long
 def test_a_key_change_leaves_a_connected_host_working(lab, guest):
     export, old, new = lab.export(nqn=lab.subsystem(host=None), wait=False), dhchap_key(), dhchap_key()
     host = {"subsystem_nqn": export.nqn, "host_nqn": guest.host_nqn}
@@ -159,6 +160,7 @@ def key_server(lab):
         server.stop()
 
 
+@pytest.mark.long
 @pytest.mark.lab(config={"kmip.cert_dir": "/lab/shared/{server_name}"})
 def test_luks_with_passphrases_from_a_key_server_that_comes_and_goes(lab, key_server, wait_for):
     gateway, passphrase, data = lab.gateway, "correct horse battery", b"plain text here!" * 256

@@ -1,0 +1,249 @@
+"""Times the management interface: beside upstream's gateway, at the limits, and under a host's I/O."""
+
+import argparse
+import contextlib
+import errno
+import multiprocessing
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+import rbd
+from support.gateway import Gateway
+from support.lab import MIB, Lab
+from support.nvme import Ana, Controller, NvmeError
+from support.waiting import wait_for
+
+IMAGE_BYTES = 64 * MIB
+PATIENCE_S = 900
+
+
+def timed(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def shown(seconds: list[float]) -> str:
+    scale, unit = (1, "s") if statistics.median(seconds) >= 1 else (1000, "ms")
+    low, middle, high = (f"{scale * each(seconds):.1f}" for each in (min, statistics.median, max))
+    return f"{middle} {unit}" + (f" ({low} to {high})" if len(seconds) > 1 else "")
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+class Side:
+    """One gateway, alone in its group."""
+
+    def __init__(self, lab: Lab, name: str) -> None:
+        self.lab, self.name, self.upstream = lab, name, name == "upstream"
+        self.config = {"gateway.group": name}
+        self.gateway: Gateway = lab.add_gateway(self.config, upstream=self.upstream)
+        self.counts: dict[str, int] = {}
+
+    def subsystem(self) -> str:
+        api = self.gateway.api
+        nqn: str = api.create_subsystem(subsystem_nqn=f"nqn.2016-06.io.spdk:s{len(self.counts)}", enable_ha=True).nqn
+        api.add_host(subsystem_nqn=nqn, host_nqn="*")
+        api.create_listener(nqn=nqn, host_name=self.gateway.host, traddr=self.gateway.addr, trsvcid=4420)
+        self.counts[nqn] = 0
+        return nqn
+
+    def request(self, nqn: str) -> dict[str, Any]:
+        self.counts[nqn] += 1
+        image = f"{nqn.rpartition(':')[2]}-{self.counts[nqn]}"
+        return {"subsystem_nqn": nqn, "rbd_pool_name": self.lab.pool, "rbd_image_name": image, "block_size": 512}
+
+    def add(self, nqn: str, create: bool = True) -> float:
+        request = self.request(nqn)
+        if create:
+            request |= {"create_image": True, "size": IMAGE_BYTES}
+        else:
+            rbd.RBD().create(self.lab.ioctx, request["rbd_image_name"], IMAGE_BYTES)
+        return timed(lambda: self.gateway.api.namespace_add(**request))
+
+    def fill(self, nqn: str, count: int) -> None:
+        requests = [self.request(nqn) for _ in range(count - self.counts[nqn])]
+        add = partial(self.gateway.api.namespace_add, create_image=True, size=IMAGE_BYTES)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda request: add(**request), requests))
+
+    def stop(self) -> float:
+        processes = [psutil.Process(pid) for pid in self.gateway.processes()]
+        self.gateway.stop()
+        return timed(lambda: wait_for(lambda: not any(p.is_running() for p in processes), "the end", PATIENCE_S))
+
+    def start(self) -> float:
+        """From the first process's birth, which leaves out the container engine, until a host has everything."""
+        self.gateway.start(self.config, upstream=self.upstream, wait=False)
+        born_s = min(_birth_s(pid) for pid in self.gateway.processes())
+        for nqn in self.counts:
+            wait_for(partial(self.complete, nqn), nqn, PATIENCE_S, ignore=(OSError, NvmeError), interval_s=0.1)
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - born_s
+
+    def complete(self, nqn: str) -> bool:
+        # Upstream's paths stay inaccessible without Ceph's monitor client, so it only has to list its namespaces.
+        with Controller(self.gateway.addr, nqn, io_queues=int(not self.upstream)) as host:
+            if len(nsids := host.namespaces()) < self.counts[nqn]:
+                return False
+            if not self.upstream:
+                if set(host.ana_states().values()) != {Ana.OPTIMIZED}:
+                    return False
+                host.read(nsids[-1], 0, 1)
+        return True
+
+    def usage(self) -> tuple[int, int, int]:
+        """Resident MiB, threads, and the most open files of one process."""
+        processes = [psutil.Process(pid) for pid in self.gateway.processes()]
+        memory = sum(process.memory_info().rss for process in processes) // MIB
+        return memory, sum(each.num_threads() for each in processes), max(each.num_fds() for each in processes)
+
+
+def _birth_s(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+
+
+def compare(lab: Lab, options: argparse.Namespace) -> None:
+    sides = _, upstream = Side(lab, "ours"), Side(lab, "upstream")
+    first = {side: side.subsystem() for side in sides}
+
+    def report(what: str, rounds: int, measure: Callable[[Side], float]) -> None:
+        mine, theirs = map(list, zip(*([measure(side) for side in sides] for _ in range(rounds)), strict=True))
+        row(what, shown(mine), shown(theirs), f"{statistics.median(theirs) / statistics.median(mine):.1f}x")
+
+    heading("Median (range)", "Ours", "Upstream", "Ratio")
+    report("Add a namespace and create its image", options.adds, lambda side: side.add(first[side]))
+    report("Add a namespace for an existing image", options.adds, lambda side: side.add(first[side], create=False))
+
+    # Upstream would take minutes to add the rest, so our gateway stands in for it and stores the same records.
+    upstream.stop()
+    upstream.gateway.start(upstream.config)
+    listed = max(options.namespaces // 2, 2 * options.adds)
+    for side in sides:
+        side.fill(first[side], listed)
+        side.fill(side.subsystem(), listed)
+    for side in sides:
+        side.stop()
+
+    def start(side: Side) -> float:
+        if side.gateway.running:
+            side.stop()
+        return side.start()
+
+    def list_namespaces(side: Side) -> None:
+        assert len(side.gateway.api.list_namespaces(subsystem=first[side], timeout=PATIENCE_S).namespaces) == listed
+
+    report(f"Start with {2 * listed} namespaces", options.restarts, start)
+    upstream.gateway.wait_ready()
+    report(f"List {listed} namespaces", 3, lambda side: timed(partial(list_namespaces, side)))
+    row("Resident memory, threads", *("{} MiB, {}".format(*side.usage()) for side in sides), "")
+
+
+def scale(lab: Lab, options: argparse.Namespace) -> None:
+    side = Side(lab, "ours")
+    nqns = [side.subsystem() for _ in range(options.subsystems)]
+    empty = side.usage()
+    adds = [side.add(nqn) for nqn in nqns[:2] for _ in range(32)]
+    filling = sum(timed(partial(side.fill, nqn, 32)) for nqn in nqns[2:-2])
+    adds += [side.add(nqn) for nqn in nqns[-2:] for _ in range(32)]
+    total = sum(side.counts.values())
+    heading(f"{total} namespaces in {len(nqns)} subsystems", "")
+    row("The first 64 adds", shown(adds[:64]))
+    row("The last 64 adds", shown(adds[-64:]))
+    row("Ratio", f"{statistics.median(adds[-64:]) / statistics.median(adds[:64]):.2f}")
+    row(f"The {total - len(adds)} between, 8 at a time", shown([filling]))
+    row("List all", shown([timed(partial(side.gateway.api.list_namespaces, subsystem="*")) for _ in range(3)]))
+    for command in ("status", "export", "namespace list"):
+        row(f"`nvmeof-cli {command}`", shown([timed(partial(side.gateway.cli, *command.split()))]))
+    row("Resident MiB, threads, open files: with no namespace", empty)
+    row("The same with all", side.usage())
+    if total == side.gateway.api.get_gateway_info().max_namespaces:
+        images = rbd.RBD().list(lab.ioctx)
+        reply = side.gateway.raw.namespace_add(**side.request(nqns[0]), create_image=True, size=IMAGE_BYTES)
+        side.counts[nqns[0]] -= 1
+        assert (reply.status, rbd.RBD().list(lab.ioctx)) == (errno.E2BIG, images)
+        row("One more", f"E2BIG: {reply.error_message}")
+    row("Stop", shown([side.stop()]))
+    row("Start, until a host has them all", shown([side.start()]))
+    row("Resident MiB, threads, open files after that", side.usage())
+    assert not side.gateway.api.get_status().problems
+
+
+def _reader(address: str, nqn: str, pipe: Connection) -> None:
+    """Reads 4 KiB at a time. Answers each message with the latencies since the last."""
+    with Controller(address, nqn) as host:
+        while True:
+            latencies = []
+            while not pipe.poll():
+                latencies.append(timed(lambda: host.read(1, 8 * random.randrange(IMAGE_BYTES // 4096), 8)))
+            pipe.recv()
+            pipe.send(latencies)
+
+
+def latency(lab: Lab, options: argparse.Namespace) -> None:
+    side = Side(lab, "ours")
+    side.add(nqn := side.subsystem())
+    wait_for(partial(side.complete, nqn))
+    with Controller(side.gateway.addr, nqn) as host:
+        for offset in range(0, IMAGE_BYTES, MIB // 8):
+            host.write(1, offset // 512, os.urandom(MIB // 8))
+    pipe, far_end = multiprocessing.Pipe()
+    reader = multiprocessing.get_context("spawn").Process(target=_reader, args=(side.gateway.addr, nqn, far_end))
+    reader.start()
+
+    def during(action: Callable[[], object]) -> list[float]:
+        action()
+        pipe.send(None)
+        return list(pipe.recv())
+
+    try:
+        during(partial(time.sleep, 1))
+        quiet, busy = [], []
+        for _ in range(options.rounds):
+            quiet += during(partial(time.sleep, 1.5))
+            busy += during(lambda: [side.add(nqn) for _ in range(100)])
+    finally:
+        reader.kill()
+    heading("4 KiB reads in the same subsystem, ms", "Median", "p99", "Longest", "Reads")
+    tails = []
+    for what, sample in (("Quiet", quiet), (f"While {100 * options.rounds} namespaces are added", busy)):
+        tails.append(statistics.quantiles(sample, n=100)[-1])
+        row(what, *(f"{1000 * each:.2f}" for each in (statistics.median(sample), tails[-1], max(sample))), len(sample))
+    row("Ratio", "", f"{tails[1] / tails[0]:.2f}", "", "")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (compare, latency, scale)}
+    parser = argparse.ArgumentParser(prog="perf/control", description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=list(parts), help="default: all")
+    parser.add_argument("--adds", type=int, default=20, help="compare: timed adds of each kind")
+    parser.add_argument("--namespaces", type=int, default=512, help="compare: how many to start with; half are listed")
+    parser.add_argument("--restarts", type=int, default=1, help="compare: timed starts")
+    parser.add_argument("--subsystems", type=int, default=128, help="scale: at least 4; each gets 32 namespaces")
+    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 6), help="latency: each adds 100")
+    options = parser.parse_args()
+    with contextlib.closing(Lab()) as lab:
+        for name in options.parts or parts:
+            lab.reset(gateways=0)
+            lab.disturb_cluster()
+            parts[name](lab, options)
+
+
+if __name__ == "__main__":
+    main()
