@@ -23,8 +23,8 @@ def problems(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Pr
     if node.target_failure:
         yield node.name, Problem("gateway", node.name, node.target_failure)
     for member in roster.members.values():
-        if not member.incarnation:
-            yield member.name, Problem("gateway", member.name, "It is down")
+        if not (member.incarnation or member.drained):
+            yield member.name, Problem("gateway", member.name, "It is down: start it, or drain it if it is meant to be")
         # Our own report is cut short in the roster.
         own = node.incarnation.reconciler.problems() if node.incarnation and member.name == node.name else None
         yield from ((member.name, problem) for problem in own or member.report.problems)

@@ -164,9 +164,8 @@ class Discovery:
             raise _explain(socket, error) from error
 
     async def apply(self, nqn: str) -> None:
-        if self._shop.usable(nqn):
-            entries: list[dict[str, Any]] = [
-                {**listen_address(path.socket), "secure": path.secure, "portid": port_id}
-                for port_id, path in self._paths.get(nqn, {}).items()
-            ]
-            await self._shop.rpc.call("gateway_set_discovery", nqn=nqn, entries=entries)
+        entries = [
+            {**listen_address(path.socket), "secure": path.secure, "portid": port_id}
+            for port_id, path in self._paths.get(nqn, {}).items()
+        ]
+        await self._shop.rpc.call("gateway_set_discovery", nqn=nqn, entries=entries)

@@ -96,7 +96,6 @@ class Reconciler:
 
     def _start_contents(self, nqn: str) -> list[Job]:
         scope = self.shop.store.state.scope(nqn)
-        self.jobs.start(self.discovery.job(nqn))
         jobs = [self.hosts.job(nqn, host.host_nqn) for host in scope.all(Host)]
         jobs += [self.namespaces.job(namespace.uuid) for namespace in scope.all(Namespace)]
         return [self.jobs.start(job) for job in jobs]
