@@ -61,7 +61,7 @@ def _time_one(victim: Gateway, heir: Gateway, nqns: list[str], fault: str) -> fl
                 raise SystemExit(f"{victim} refused a write to a namespace that it reports optimized")
         hosts = {nqn: stack.enter_context(Controller(heir.addr, nqn)) for nqn in moving}
         # Quiet, and at a random phase of the gateways' timers and of the monitor's proposals.
-        time.sleep(2 + random.random())
+        time.sleep(1 + random.random())
         started = time.monotonic()
         victim.act(fault)
         for nqn, nsids in moving.items():
