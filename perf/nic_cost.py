@@ -41,10 +41,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class Reading:
-    ios: int
-    busy_ticks: int
-    idle_ticks: int
+    io_bytes: int
+    busy_s: float
     reactor_s: float
+    reactor_queued_s: float
     card_s: float
     gateway_s: float
     wall_s: float
@@ -62,21 +62,23 @@ class Side:
 
     def read(self) -> Reading:
         counters = self.card.spdk("bdev_get_iostat", name=self.name)["bdevs"][0]
-        (reactor,) = self.card.spdk("framework_get_reactors")["reactors"]
+        reactors = self.card.spdk("framework_get_reactors")
+        busy_s = reactors["reactors"][0]["busy"] / reactors["tick_rate"]
         # The one reactor is the process's first thread.
-        reactor_ns = int(Path(f"/proc/{self.spdk_pid}/task/{self.spdk_pid}/schedstat").read_text().split()[0])
-        ios = counters["num_read_ops"] + counters["num_write_ops"]
-        times = reactor_ns / 1e9, _cpu_s(self._pids), _cpu_s(self._gateway_pids), time.monotonic()
-        return Reading(ios, reactor["busy"], reactor["idle"], *times)
+        running_ns, queued_ns, _ = map(int, Path(f"/proc/{self.spdk_pid}/schedstat").read_text().split())
+        io_bytes = counters["bytes_read"] + counters["bytes_written"]
+        spent = _cpu_s(self._pids), _cpu_s(self._gateway_pids), time.monotonic()
+        return Reading(io_bytes, busy_s, running_ns / 1e9, queued_ns / 1e9, *spent)
 
 
-def _sample(before: Reading, after: Reading) -> Sample:
+def _sample(before: Reading, after: Reading, request_bytes: int) -> Sample:
     spent = Reading(**{name: value - getattr(before, name) for name, value in asdict(after).items()})
-    # Ticks run on while Ceph's threads have the core, so they give only the share of the reactor's own CPU time.
-    polling_s = spent.reactor_s * spent.idle_ticks / (spent.busy_ticks + spent.idle_ticks)
-    working_s = spent.card_s - polling_s
-    costs = (seconds * 1e6 / spent.ios for seconds in (working_s, spent.card_s, working_s + spent.gateway_s))
-    return Sample(spent.ios / spent.wall_s, *costs)
+    ios = spent.io_bytes / request_bytes  # The host splits a large one.
+    # SPDK's busy time runs on while Ceph's threads have the core, so it is scaled to the reactor's own CPU time.
+    busy_s = spent.busy_s * spent.reactor_s / (spent.reactor_s + spent.reactor_queued_s)
+    working_s = spent.card_s - spent.reactor_s + busy_s
+    costs = (seconds * 1e6 / ios for seconds in (working_s, spent.card_s, working_s + spent.gateway_s))
+    return Sample(ios / spent.wall_s, *costs)
 
 
 def _profile(pid: int) -> None:
@@ -110,7 +112,7 @@ def _measure(side: Side, workload: str, cpu: int, options: argparse.Namespace) -
         or not re.search("(?m)^Total", output)
     ):
         raise SystemExit(f"{workload} failed on {side.name}:\n{output[-3000:]}")
-    return _sample(before, after)
+    return _sample(before, after, WORKLOADS[workload][1])
 
 
 def _set_up(lab: Lab, card_cpu: int, other_cpus: list[int]) -> list[Side]:
@@ -123,8 +125,7 @@ def _set_up(lab: Lab, card_cpu: int, other_cpus: list[int]) -> list[Side]:
         with lab.image(name) as image:
             for offset in range(0, IMAGE_MIB * MIB, 4 * MIB):
                 image.write(os.urandom(4 * MIB), offset)
-    # The reactor polls throughout a run, and sleeps between them.
-    config = {"nic.poll_us": 100_000, "spdk.tgt_cmd_extra_args": ""}
+    config = {"nic.poll_us": "", "spdk.tgt_cmd_extra_args": ""}  # The shipped defaults.
     ours = Card(lab, NODE).start(config, str(card_cpu))
     peer = Card(lab, NODE - 1).start(config | {"spdk.direct_path": False}, str(card_cpu))
     for pid in lab_command("env", "--details")["processes"]:

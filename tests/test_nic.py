@@ -7,12 +7,14 @@ import signal
 import socket
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import rbd
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from support.card import HOST_NQN, Card
+from support.commands import run
 from support.credentials import KeyServer, certificate, dhchap_key, tls_key
 from support.vhost import READ, WRITE, DiskError
 from support.waiting import wait_for
@@ -298,3 +300,39 @@ def test_a_limit_slows_one_volume_and_can_be_lifted(lab, card):
     assert time.monotonic() - started > 1.5
     card.attach("data", export)
     assert not any(card.spdk("bdev_get_bdevs", name="data")[0]["assigned_rate_limits"].values())
+
+
+@pytest.mark.long
+@pytest.mark.lab(gateways=2)
+def test_deep_queues_outlast_a_frozen_gateway_and_a_detach_needs_no_path(lab, card):
+    export = lab.export()
+    other = lab.export(nqn=export.nqn)
+    card.attach(
+        "deep", export, "--key-file", card.key("key", os.urandom(64)), "--init-encryption", front_end="vfio-user"
+    )
+    card.attach("other", other, "--key-file", "key", "--init-encryption")
+    card.wait_state("deep", paths=2)
+    transport = f"trtype:VFIOUSER traddr:{card.disks}/deep subnqn:nqn.2016-06.io.spdk:nic:deep"
+    command = ["nice", "spdk_nvme_perf", "--no-huge", "-s256", "-r", transport, "-wrandrw", "-M50", "-o65536", "-q128"]
+
+    def writes():
+        return card.spdk("bdev_get_iostat", name="deep")["bdevs"][0]["num_write_ops"]
+
+    with ThreadPoolExecutor() as pool:
+        initiator = pool.submit(run, *command, "-t10")
+        wait_for(lambda: writes() > 500)
+        lab.owner(export).pause()
+        result = initiator.result()
+    assert "Total" in result.stdout and "completed with error" not in result.stdout + result.stderr
+
+    for gateway in lab.gateways:
+        gateway.pause()
+    disk = card.disk("other")
+    disk.submit(WRITE, 0, PLAINTEXT)
+    card.wait_state("other", "waiting")
+    card.detach("other")
+    with pytest.raises(DiskError):
+        disk.wait()
+    disk.close()
+    card.detach("deep")
+    wait_for(lambda: not card.remains())

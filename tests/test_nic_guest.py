@@ -121,7 +121,9 @@ def test_file_systems_run_on_while_gateways_are_killed_paused_and_added(lab, gue
         owner = lab.owner(export)
         owner.kill()
         wait_for_io(card)
-        print(f"Longest request across a kill: {stop_fio(guest):.2f} s")
+        stall_s = stop_fio(guest)
+        print(f"Longest request across a kill: {stall_s:.2f} s")
+        assert stall_s <= 3
         owner.start()
 
     start_fio(guest)

@@ -8,6 +8,7 @@
 #include "nic/idle.h"
 
 #define RETRY_PERIOD_US 20000
+#define LATENCY_SAMPLES 32
 
 static struct disk_io *state_of(struct spdk_bdev_io *io)
 {
@@ -128,11 +129,15 @@ static void completed(struct spdk_bdev_io *base_io, bool success, void *arg)
     struct disk_channel *channel = channel_of(io);
 
     channel->in_flight--;
+    t_load.in_flight--;
     finish_copy(io, success);
     if (!success && is_path_fault(channel->disk, base_io)) {
         hold(channel, io);
     } else {
-        t_saw_io = true;
+        int64_t latency_ticks = spdk_thread_get_last_tsc(NULL) - spdk_bdev_io_get_submit_tsc(base_io);
+
+        t_load.saw_io = true;
+        t_load.latency_ticks += spdk_max(latency_ticks, 0) / LATENCY_SAMPLES - t_load.latency_ticks / LATENCY_SAMPLES;
         spdk_bdev_io_complete_base_io_status(io, base_io);
     }
     spdk_bdev_free_io(base_io);
@@ -172,10 +177,12 @@ static void dispatch(struct disk_channel *channel, struct spdk_bdev_io *io)
     if (!base || (!channel->base && !(channel->base = spdk_bdev_get_io_channel(base))))
         return hold(channel, io);
     channel->in_flight++;
+    t_load.in_flight++;
     int rc = send_to_base(channel, base, io);
     if (rc == 0)
         return;
     channel->in_flight--;
+    t_load.in_flight--;
     finish_copy(io, false);
     if (rc == -ENOMEM)
         hold(channel, io);
@@ -185,7 +192,7 @@ static void dispatch(struct disk_channel *channel, struct spdk_bdev_io *io)
 
 void disk_submit(struct spdk_io_channel *channel, struct spdk_bdev_io *io)
 {
-    t_saw_io = true;
+    t_load.saw_io = true;
     state_of(io)->copy.iov_base = NULL;
     dispatch(spdk_io_channel_get_ctx(channel), io);
 }
