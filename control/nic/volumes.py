@@ -136,7 +136,8 @@ class Volumes:
 
     async def _dismantle(self, volume: Volume) -> None:
         place = volume.front_end, volume.device
-        shared = sum((each.front_end, each.device) == place for each in self._store.card.volumes.values()) > 1
+        staying = (each for each in self._store.card.volumes.values() if each.phase != Phase.DETACHING)
+        shared = any((each.front_end, each.device) == place for each in staying)
         if volume.front_end.is_snap:
             await self.snap.withdraw(volume, shared)
             if not volume.runs_in_snap:
