@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,9 @@ from control.model.errors import GatewayError, require
 from control.target import network
 from control.target.rpc import Rpc
 from control.target.tuning import Tuning, tune
+
+# Each image is opened on a thread of its own, whose heap would otherwise keep 2 MiB pages that it hardly uses.
+_ENVIRONMENT = {"MIMALLOC_ALLOW_THP": "0"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,10 @@ async def run_target(config: Config, io_stats: bool) -> AsyncIterator[Target]:
         # The socket takes keys and opens images, so it is for our user only. Its own session keeps a terminal's
         # Ctrl-C from ending the target before it has drained.
         process = await asyncio.create_subprocess_exec(
-            config.spdk.tgt_path, "--wait-for-rpc", "-r", socket, *tuning.arguments, umask=0o077, start_new_session=True
+            *(config.spdk.tgt_path, "--wait-for-rpc", "-r", socket, *tuning.arguments),
+            env=_ENVIRONMENT | os.environ,
+            umask=0o077,
+            start_new_session=True,
         )
     except OSError as error:
         raise GatewayError(errno.EIO, f"Cannot start the target: {error}") from error
