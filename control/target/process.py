@@ -36,7 +36,7 @@ async def run_target(config: Config, io_stats: bool) -> AsyncIterator[Target]:
         # The socket takes keys and opens images, so it is for our user only. Its own session keeps a terminal's
         # Ctrl-C from ending the target before it has drained.
         process = await asyncio.create_subprocess_exec(
-            *(config.spdk.tgt_path, "--wait-for-rpc", "-r", socket, *tuning.arguments),
+            *(config.spdk.tgt_path, "--wait-for-rpc", "-r", str(socket), *tuning.arguments),
             env=_ENVIRONMENT | os.environ,
             umask=0o077,
             start_new_session=True,
