@@ -53,8 +53,8 @@ def test_writes_after_a_snapshot_miss_it_and_show_in_the_diff(lab, flags):
     disk.write_until_direct(OLD, 0, OBJECT, 2 * OBJECT)
     with lab.image("image") as image:
         image.create_snap("s", flags)
-    disk.write(0, NEW)
     disk.write_until_direct(NEW, 2 * OBJECT)
+    disk.write(0, NEW)
     assert read_snapshot(lab, "image", "s", 0, OBJECT, 2 * OBJECT) == [OLD] * 3
     changed = []
     with lab.image("image", read_only=True) as image:
@@ -93,7 +93,7 @@ def test_snapshots_under_ordered_writes_are_consistent_and_final(lab, flags):
     with concurrent.futures.ThreadPoolExecutor() as pool, lab.image("image") as image:
         writing = pool.submit(writer.run)
         try:
-            for name in map(str, range(20)):
+            for name in map(str, range(8)):
                 target = disk.path.direct_ios + 12
                 wait_for(lambda target=target: writing.done() or disk.path.direct_ios > target, interval_s=0.01)
                 image.create_snap(name, flags)

@@ -115,6 +115,7 @@ static void retire(void *arg)
     struct rbd_image *image = arg;
 
     image->closing = true;
+    direct_settle(image);
     spdk_io_device_unregister(&image->lanes, lanes_gone);
 }
 
@@ -313,7 +314,7 @@ static int register_bdev(struct rbd_image *image)
         bdev->ctxt = NULL;
         retire(image);
     } else {
-        direct_image_registered(image);
+        direct_settle(image);
     }
     return rc;
 }

@@ -65,11 +65,10 @@ struct direct_gate {
     uint64_t snapshot_round; /* of snapshot_check.c */
     struct letter poke;
 
-    /* For a thread of librbd's that waits until no direct write is in flight. */
-    pthread_mutex_t drain_lock;
-    pthread_cond_t drained;
+    /* Header updates that we acknowledge once no direct write is in flight. */
+    pthread_mutex_t acks_lock;
     bool may_be_writing;
-    uint64_t drains;
+    SLIST_HEAD(, owed_ack) owed_acks;
 
     enum {
         GATE_IDLE,
@@ -115,11 +114,11 @@ struct direct_io {
 void direct_open(struct rbd_image *image);
 void direct_close(struct rbd_image *image);
 
-/* In librbd's update callback. Returns once no direct write is in flight, or librbd has stopped waiting for us. */
+/* In librbd's update callback. */
 void direct_header_changed(struct rbd_image *image);
 
 /* App thread. */
-void direct_image_registered(struct rbd_image *image);
+void direct_settle(struct rbd_image *image); /* when the bdev has been registered, and when it begins to close */
 void direct_serve(struct rbd_image *image);
 /* Once all I/O has drained. Starts the job when the direct path has stopped working with the lock. */
 void direct_withdraw(struct rbd_image *image, struct job *then);

@@ -4,8 +4,6 @@
  */
 #include "direct/gate.h"
 
-/* How long librbd waits for the watchers of a header before it carries on without them. */
-#define NOTIFY_TIMEOUT_SEC 5
 #define MAX_LOCK_ATTEMPTS 100
 
 static void settle(struct rbd_image *image);
@@ -37,31 +35,46 @@ void gate_disturb(struct rbd_image *image)
 
 void direct_header_changed(struct rbd_image *image)
 {
-    struct direct_gate *gate = &image->direct;
-    struct timespec deadline;
-
-    if (!gate->enabled)
-        return;
-    clock_gettime(CLOCK_MONOTONIC, &deadline);
-    deadline.tv_sec += NOTIFY_TIMEOUT_SEC;
-    pthread_mutex_lock(&gate->drain_lock);
-    gate->header_changes++;
-    gate_disturb(image);
-    /* `rbd snap create --skip-quiesce` returns when we do, and no write may land in its snapshot after that. */
-    for (uint64_t drains = gate->drains; gate->may_be_writing && gate->drains == drains;) {
-        if (pthread_cond_clockwait(&gate->drained, &gate->drain_lock, CLOCK_MONOTONIC, &deadline) != 0)
-            break;
+    if (image->direct.enabled) {
+        image->direct.header_changes++;
+        gate_disturb(image);
     }
-    pthread_mutex_unlock(&gate->drain_lock);
 }
 
-static void set_may_be_writing(struct direct_gate *gate, bool value)
+struct owed_ack {
+    uint64_t notify_id, watch;
+    SLIST_ENTRY(owed_ack) link;
+};
+
+void gate_acknowledge_when_drained(struct rbd_image *image, uint64_t notify_id, uint64_t watch)
 {
-    pthread_mutex_lock(&gate->drain_lock);
+    struct direct_gate *gate = &image->direct;
+    struct owed_ack *ack;
+
+    pthread_mutex_lock(&gate->acks_lock);
+    gate_disturb(image);
+    if (!gate->may_be_writing) {
+        acknowledge_notice(image, notify_id, watch);
+    } else if ((ack = malloc(sizeof(*ack)))) {
+        *ack = (struct owed_ack){notify_id, watch};
+        SLIST_INSERT_HEAD(&gate->owed_acks, ack, link);
+    }
+    pthread_mutex_unlock(&gate->acks_lock);
+}
+
+static void set_may_be_writing(struct rbd_image *image, bool value)
+{
+    struct direct_gate *gate = &image->direct;
+    struct owed_ack *ack;
+
+    pthread_mutex_lock(&gate->acks_lock);
     gate->may_be_writing = value;
-    gate->drains += !value;
-    pthread_cond_broadcast(&gate->drained);
-    pthread_mutex_unlock(&gate->drain_lock);
+    while ((ack = SLIST_FIRST(&gate->owed_acks))) {
+        SLIST_REMOVE_HEAD(&gate->owed_acks, link);
+        acknowledge_notice(image, ack->notify_id, ack->watch);
+        free(ack);
+    }
+    pthread_mutex_unlock(&gate->acks_lock);
 }
 
 static void on_quiesce(void *arg)
@@ -118,7 +131,7 @@ static void lanes_drained(struct spdk_io_channel_iter *iterator, int status)
     free_grant(image->direct.spare_grant);
     image->direct.spare_grant = NULL;
     image->direct.writes_without_grant = 0;
-    set_may_be_writing(&image->direct, false);
+    set_may_be_writing(image, false);
     end(image);
 }
 
@@ -248,7 +261,7 @@ static void grant_made(struct job *job)
     gate->writes_without_grant = 0;
     if (grant && !image->closing && may_grant(image)) {
         object_bits_clear(&gate->absent);
-        set_may_be_writing(gate, true);
+        set_may_be_writing(image, true);
         gate->granted_snapshot = grant->snaps->sequence;
         gate->grant = grant;
     } else {
@@ -285,7 +298,7 @@ static void settle(struct rbd_image *image)
 
     /* A closing image has no I/O left, and closing waits for the answers below. */
     if (image->closing)
-        set_may_be_writing(gate, false);
+        set_may_be_writing(image, false);
     if (!gate->may_be_writing && atomic_exchange(&gate->quiesce_unanswered, false))
         rbd_quiesce_complete(image->handle, gate->quiesce_watch, 0);
     if (gate->after_withdrawal && gate->activity != GATE_LOCKING) {
@@ -302,8 +315,7 @@ void direct_open(struct rbd_image *image)
 
     gate->poke.deliver = on_poke;
     STAILQ_INIT(&gate->awaiting_lock);
-    pthread_mutex_init(&gate->drain_lock, NULL);
-    pthread_cond_init(&gate->drained, NULL);
+    pthread_mutex_init(&gate->acks_lock, NULL);
     gate->header_changes = 1;
     if (!image->spec.direct) {
         gate->inspection.obstacle = "direct_path is off";
@@ -332,7 +344,7 @@ void direct_close(struct rbd_image *image)
     free(gate->absent.words);
 }
 
-void direct_image_registered(struct rbd_image *image)
+void direct_settle(struct rbd_image *image)
 {
     if (image->direct.enabled)
         settle(image);

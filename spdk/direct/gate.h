@@ -9,6 +9,7 @@
 /* gate.c, from any thread. */
 void gate_poke(struct rbd_image *image);
 void gate_disturb(struct rbd_image *image); /* no further write goes direct under the present grant */
+void gate_acknowledge_when_drained(struct rbd_image *image, uint64_t notify_id, uint64_t watch); /* and disturb */
 
 /* The grant, if it is valid. It stays in memory until the calling reactor next polls. */
 static inline struct write_grant *gate_grant(const struct direct_gate *gate)
@@ -26,6 +27,7 @@ void yield_lock(struct rbd_image *image);
 void stop_watching_header(struct rbd_image *image);
 struct write_grant *make_grant(struct rbd_image *image);
 
+void acknowledge_notice(struct rbd_image *image, uint64_t notify_id, uint64_t watch);
 void free_grant(struct write_grant *grant);
 
 /* snapshot_check.c. Call it before the first grant; false if there is no thread to be had. */

@@ -15,8 +15,15 @@ enum {
     NOTICE_ACQUIRED_LOCK = 0,
     NOTICE_RELEASED_LOCK = 1,
     NOTICE_REQUEST_LOCK = 2,
-    NOTICE_RESIZE = 7
+    NOTICE_HEADER_UPDATE = 3,
+    NOTICE_RESIZE = 7,
 };
+
+/* Empty, since librbd's own watch gives the answer. It does not wait for the OSD. */
+void acknowledge_notice(struct rbd_image *image, uint64_t notify_id, uint64_t watch)
+{
+    rados_notify_ack(image->pool, image->header_object, notify_id, watch, NULL, 0);
+}
 
 static void on_notice(void *arg, uint64_t notify_id, uint64_t watch, uint64_t notifier, void *data, size_t length)
 {
@@ -27,6 +34,13 @@ static void on_notice(void *arg, uint64_t notify_id, uint64_t watch, uint64_t no
 
     get_bytes(&notice, 1 + 1 + 4); /* version and length */
     switch (get_u32(&notice)) {
+    case NOTICE_HEADER_UPDATE:
+        /*
+         * `rbd snap create --skip-quiesce` returns once this is acknowledged, and no write may land in its snapshot
+         * after that. Waiting in librbd's update callback would do as well, but all images share that one thread.
+         */
+        gate_acknowledge_when_drained(image, notify_id, watch);
+        return;
     case NOTICE_REQUEST_LOCK:
         /* Our client may have the image open twice. A request that is wrongly taken for our own comes again. */
         if (image->spec.exclusive || (from_our_client && gate->acquiring))
@@ -46,8 +60,7 @@ static void on_notice(void *arg, uint64_t notify_id, uint64_t watch, uint64_t no
         gate_disturb(image);
         break;
     }
-    /* Empty, since librbd's own watch gives the answer. */
-    rados_notify_ack(image->pool, image->header_object, notify_id, watch, NULL, 0);
+    acknowledge_notice(image, notify_id, watch);
 }
 
 static void on_watch_error(void *arg, uint64_t watch, int error)
