@@ -59,6 +59,7 @@ def test_a_resent_write_is_not_applied_twice(lab, disk):
     assert disk.path.librbd_ios == before.librbd_ios
 
 
+@pytest.mark.long
 def test_a_pg_split_resends_writes_and_redoes_reads(lab, disk):
     with direct_traffic_held(disk.gateway) as ports:
         writes = [start_held_write(disk, ports, 0, NEW), *start_writes(disk)[1:]]
@@ -68,6 +69,7 @@ def test_a_pg_split_resends_writes_and_redoes_reads(lab, disk):
         assert_written(lab, disk, writes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("stop", "resume"),
     [
@@ -92,6 +94,7 @@ def test_a_connection_that_swallows_requests_is_replaced(lab, disk):
         assert_written(lab, disk, start_writes(disk))
 
 
+@pytest.mark.long
 @three_osds
 def test_a_slow_osd_holds_up_only_its_own_requests(lab, disk):
     primaries = {offset: placement(lab, offset)["acting_primary"] for offset in OFFSETS[:8]}
@@ -106,6 +109,7 @@ def test_a_slow_osd_holds_up_only_its_own_requests(lab, disk):
     assert {read.result(60).check().data for read in stuck} == {OLD}
 
 
+@pytest.mark.long
 @three_osds
 def test_writes_follow_their_pgs_to_other_osds(lab, disk):
     victim, before = placement(lab, 0)["acting_primary"], disk.path

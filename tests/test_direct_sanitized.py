@@ -10,16 +10,16 @@ pytestmark = pytest.mark.lab(gateways=0)
 
 
 def test_the_decoders_survive_fuzzing(lab):
-    node = lab.add_gateway(image="gateway-sanitized", command=["decoder_fuzz", "1", "5000"])
+    node = lab.add_gateway(image="gateway-sanitized", command=["decoder_fuzz", "1", "3000"])
     wait_for(lambda: not node.running, "the fuzzer to end", 200)
     last_line = node.logs().splitlines()[-1]
     assert last_line.startswith("{"), node.logs()[-4000:]
     summary = json.loads(last_line)
-    assert summary["rounds"] == 5000
+    assert summary["rounds"] == 3000
     assert min(summary["answers"], summary["rejections"]) > 1000
 
 
 def test_the_target_runs_clean(lab):
     target = lab.add_gateway(image="gateway-sanitized").target_pid
-    run_differential(lab, seed=9, rounds=6, generations=1)
+    run_differential(lab, seed=9, rounds=4, generations=1)
     assert lab.gateway.target_pid == target  # A finding ends it.

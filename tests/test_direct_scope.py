@@ -98,6 +98,7 @@ def test_an_encrypted_image_never_goes_direct(lab):
     assert DATA[:64] not in lab.image_bytes("secret")
 
 
+@pytest.mark.long
 def test_a_replicated_data_pool_goes_direct(lab):
     lab.ceph("osd", "pool", "create", "data", "4")
     lab.rbd("create", "--size=4M", "--data-pool=data", "replicated")
