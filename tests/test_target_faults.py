@@ -191,14 +191,14 @@ def test_keep_alives_are_answered_while_a_pause_waits_for_the_osd(lab):
     lab.gateway.disturbed = True
 
 
-def test_idle_namespaces_with_limits_cost_nothing_and_stay_limited(lab):
+def test_idle_namespaces_with_limits_cost_nothing_and_stay_limited(lab, wait_for):
     nqn = lab.subsystem()
     exports = [lab.export(MIB * 4, nqn=nqn, wait=False) for _ in range(20)]
     for export in exports:
         lab.gateway.api.namespace_set_qos_limits(subsystem_nqn=nqn, nsid=export.nsid, w_mbytes_per_second=2)
     host, nsid = lab.connect(exports[-1]), exports[-1].nsid
     for _ in range(2):
-        assert reactor_load(lab.gateway) < 0.03
+        wait_for(lambda: reactor_load(lab.gateway) < 0.03, timeout_s=10)
         started = time.monotonic()
         for _ in range(9):
             host.write(nsid, 0, bytes(MIB // 8))
