@@ -88,7 +88,9 @@ def replace(action, writer, stage="gateway"):
         ceph(f"orch daemon {action} {daemon['daemon_name']}" + " --force" * (action == "restart"))
         until(lambda host=host, before=before: container(host)[:1] not in ([], [before]), f"a new gateway on {host}")
         assert container(host)[1] == CLUSTER["images"][stage]
-        until(lambda host=host: "true" in re.findall(r'over": (\w+)', cli("--format json gw info", host=host).stderr))
+        until(
+            lambda host=host: json.loads(cli("--format json gw info", host=host).stdout)["gateway_initialization_over"]
+        )
         until(lambda: all(path.states for path in writer.host.paths), "both paths")
         writer.progress()
     settle()
@@ -294,3 +296,29 @@ def test_systemd_restarts_a_killed_gateway(quadlet_gateway, writer):
     on("host0", "podman", "kill", before)
     writer.progress()
     assert container("host0")[0] != before
+
+
+def test_restarting_the_nic_agent_spares_its_data_path(quadlet_gateway):
+    def nic(command):
+        agent = ["podman", "exec", "nvmeof-nic", "nvmeof-cli", "--format=json", "--output=stdio", "nic"]
+        return json.loads(on("host1", *agent, *command.split()).stdout)
+
+    def data_path():
+        return on("host1", "pgrep", "-f", "^[^ ]*nic_tgt").stdout
+
+    write_files("host1", "/etc/nvmeof-nic", {"nic.conf": "[nic]\nstart_spdk = False\n"})
+    for unit in ("nvmeof-nic-spdk", "nvmeof-nic"):
+        install_unit("host1", unit, "nic")
+    on("host1", "systemctl", "start", "nvmeof-nic")
+    try:
+        until(lambda: nic("status").get("ready"))
+        source = f"--discovery-address {ADDRESSES['host0']} --subsystem {NQN} --nsid 1"
+        nic(f"attach --name disk --front-end vhost-user {source}")
+        before = data_path()
+        for unit, spared in (("nvmeof-nic", True), ("nvmeof-nic-spdk", False)):
+            on("host1", "systemctl", "restart", unit)
+            until(lambda spared=spared: (data_path() == before) == spared)
+            until(lambda: [volume["state"] for volume in nic("list")["volumes"]] == ["ok"])
+        nic("detach --name disk")
+    finally:
+        on("host1", "systemctl", "stop", "nvmeof-nic", "nvmeof-nic-spdk")
