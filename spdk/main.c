@@ -8,6 +8,8 @@
 
 #include "util/job.h"
 
+#define THP_EXCEPT_ADVISED 2
+
 /*
  * Without reserved huge pages, DPDK maps its memory from a memfd so that it can be shared, which rules transparent huge
  * pages out. We share it with nobody. The linker sends DPDK's calls here; it then falls back on anonymous memory.
@@ -32,8 +34,11 @@ int __wrap_spdk_env_init(const struct spdk_env_opts *opts)
 {
     int rc = __real_spdk_env_init(opts);
 
-    if (rc == 0 && opts->no_huge)
+    if (rc == 0 && opts->no_huge) {
+        /* The heap is sparse and better off without them. Kernels before 6.18 refuse this, and nothing changes. */
+        prctl(PR_SET_THP_DISABLE, 1, THP_EXCEPT_ADVISED, 0, 0);
         rte_memseg_list_walk(advise_huge_pages, NULL);
+    }
     return rc;
 }
 
