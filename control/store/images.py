@@ -19,6 +19,7 @@ from control.store.ceph import Cluster, OmapObject, Threads, ceph_errors
 _EXPORTS_KEY = "metadata_NVME_IMAGE_IDENTIFICATION"
 _AUTO_RESIZE_KEY = "metadata_NVME_GATEWAY_AUTO_RESIZE"
 _RESERVATION_KEY = "metadata_reservation_key"
+_OWN_RESERVATION_PREFIX = "metadata_nvmeof_reservation_"
 _EXPORT_SEPARATOR = "___"
 _PEER_WAIT_SEC = 10
 _FORMATS = {"luks1": rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "luks2": rbd.RBD_ENCRYPTION_FORMAT_LUKS2}
@@ -208,6 +209,7 @@ class Images:
             left = _rewrite_exports(
                 header, lambda all_: [e for e in all_ if e.group != self._group or e.uuid not in uuids]
             )
+            header.write({}, {}, [_OWN_RESERVATION_PREFIX + uuid.lower() for uuid in uuids])
             if not left:
                 header.write({_EXPORTS_KEY: b""}, {}, [_RESERVATION_KEY])
         return not left
