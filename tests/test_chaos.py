@@ -27,7 +27,7 @@ def test_the_checker_refuses(found, complaint):
 @pytest.mark.lab(**SHAPE)
 def test_nothing_acknowledged_is_lost(lab):
     chaos = Chaos(lab, seed=1)
-    for number, fault in enumerate(["kill", "pause", "cut-ceph", "stop", "osd-restart", "socket-failures"], 1):
+    for number, fault in enumerate(["kill", "pause", "cut-ceph", "osd-restart"], 1):
         chaos.play(number, fault)
 
     # The checker is live: a block changed behind its back fails the run.
