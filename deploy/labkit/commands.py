@@ -162,7 +162,9 @@ def _run_program(name: str, command: list[str]) -> int:
         sys.stdout.buffer.write(output)
         sys.stderr.buffer.write(errors)
         return status
-    return _drive(stage, command) if name == "run" else lifecycle.run_alone(command[0], command[1:])
+    if name == "tool":
+        return lifecycle.run_alone(command[0], command[1:])
+    return lifecycle.run_alone(stage, command) if command[-1] in ("-h", "--help") else _drive(stage, command)
 
 
 def main(arguments: list[str]) -> int:

@@ -50,6 +50,7 @@ def _run_container(image: str, options: list[str], command: list[str]) -> int:
     terminal = ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
     inherited = [f"--env={name}" for name in os.environ if name.startswith("NVMEOF_")]
     common = [*containers.OPTIONS, *terminal, *inherited, "--env=PYTHONDONTWRITEBYTECODE=1", "--workdir=/src"]
+    common.append("--env=PYTHONPATH=/src/tests:/src/perf")
     name = containers.Container(f"run{os.getpid()}").name
     arguments = ["run", "--rm", "-i", f"--name={name}", *common, *options, "--entrypoint=", image, *command]
     child = subprocess.Popen([engine(), *arguments])
@@ -68,7 +69,7 @@ def run_as_host(stage: str, command: list[str], service: str) -> int:
     options += [f"--cap-add={name}" for name in ("NET_ADMIN", "NET_RAW", "SYS_ADMIN", "SYS_NICE", "SYS_PTRACE")]
     options += ["--security-opt=apparmor=unconfined", f"--env=NVMEOF_LAB_SERVICE={service}"]
     # Sharing the machine's process ids, the container cannot have a first process of its own.
-    options += ["--init=false", "--env=PYTHONPATH=/src/tests:/src/perf"]
+    options += ["--init=false"]
     return _run_container(images.build(stage), options, command)
 
 
