@@ -3,6 +3,7 @@
 The engine's own layer cache gives the same images, but takes most of a minute to walk the heavy stages.
 """
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from .machine import CHECKOUT, HOME, NAME, LabError, engine, install, run, say
@@ -56,8 +58,17 @@ def _resolved(name: str) -> str:
     return REFERENCE.sub(lambda parent: _hashed_tag(parent[0]), stages()[name]).replace("${BASE}", BASE)
 
 
+@contextlib.contextmanager
+def _store_lock(mode: int) -> Iterator[None]:
+    """podman fails to list images while another lab is removing one."""
+    with (HOME / "images.lock").open("w") as lock:
+        fcntl.flock(lock, mode)
+        yield
+
+
 def _list() -> dict[str, str]:
-    lines = run(engine(), "images", "--no-trunc", "--format", "{{.Repository}}:{{.Tag}} {{.ID}}").splitlines()
+    with _store_lock(fcntl.LOCK_SH):
+        lines = run(engine(), "images", "--no-trunc", "--format", "{{.Repository}}:{{.Tag}} {{.ID}}").splitlines()
     return dict(line.split() for line in lines)
 
 
@@ -127,7 +138,8 @@ def remove_unused(own: bool = False) -> None:
     prefixes = tuple(f"localhost/nvmeof-{name}:" for name in stages() if _cheap(name))
     unused = [tag for tag, image in present.items() if tag.startswith(prefixes) and image not in named]
     if unused:
-        run(engine(), "rmi", *unused, check=False)
+        with _store_lock(fcntl.LOCK_EX):
+            run(engine(), "rmi", *unused, check=False)
 
 
 @functools.cache
