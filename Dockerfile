@@ -183,12 +183,13 @@ FROM sanitizers AS gateway-sanitized
 COPY --from=target-sanitized /src/spdk/build/nvmf_tgt /src/spdk/build/decoder_fuzz /usr/local/bin/
 COPY --from=package /package /opt/nvmeof
 
-# Ceph 18. Its ncurses would not fit the rest of the image.
+# Ceph 18, with those of its dependencies from trixie that forky cannot satisfy.
 FROM base AS ceph-trixie
-RUN apt-install libncurses6
+# The package would make a locked account, and then fail to unlock it with forky's usermod.
+RUN apt-install passwd && useradd --system --user-group --password '*' ceph
 RUN mirror=$(apt-get update -qq && apt-get indextargets --format '$(REPO_URI)' | grep -v security | head -n 1) \
     && echo "deb $mirror trixie main" >/etc/apt/sources.list.d/trixie.list \
-    && apt-install -t trixie ceph-mon ceph-osd ceph-common
+    && apt-install --no-strict-pinning ceph-mon/trixie ceph-osd/trixie ceph-common/trixie
 
 # For `make test-cephadm`: Ceph's own image, a host for cephadm to manage, and upstream's gateway image.
 FROM source AS cephadm-source
