@@ -16,6 +16,9 @@ struct handover {
 
 static bool is_fenced(struct spdk_json_val *fenced, const char *address)
 {
+    /* Ceph lists a lock's holder with a protocol in front, which a client's own address lacks. */
+    if (strncmp(address, "v1:", 3) == 0 || strncmp(address, "v2:", 3) == 0)
+        address += 3;
     for (struct spdk_json_val *value = spdk_json_array_first(fenced); value; value = spdk_json_next(value)) {
         if (spdk_json_strequal(value, address))
             return true;
