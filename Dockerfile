@@ -246,5 +246,9 @@ RUN --mount=type=secret,id=ca set -e; [ ! -s /run/secrets/ca ] || export PIP_CER
     python3 -m venv /opt/from-wheel; /opt/from-wheel/bin/pip wheel -q --no-deps -w /tmp /src; rm -r /src; \
     /opt/from-wheel/bin/pip install -q /tmp/*.whl
 
+# The test runs it on the machine, whose own may be too old for fixed addresses.
+FROM pip AS podman-compose
+RUN --mount=type=secret,id=ca pip-install /opt/scratch --target /podman-compose 'podman-compose~=1.5.0'
+
 FROM base AS promtool
 RUN apt-install promtool

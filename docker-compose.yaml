@@ -17,6 +17,8 @@ services:
     image: localhost/nvmeof-compose-ceph:${NVMEOF_LAB:-default}
     build: {context: ., target: compose-ceph}
     init: true
+    # BlueStore calls io_pgetevents, which Podman's default profile refuses.
+    security_opt: [seccomp=unconfined]
     volumes:
       - ceph:/var/lib/ceph
       - client:/client
