@@ -160,7 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="perf/nic", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
-    parser.add_argument("--seconds", type=int, choices=range(1, 600), default=2, metavar="N", help="after a warm-up")
+    parser.add_argument("--seconds", type=int, choices=range(1, 600), default=1, metavar="N", help="after a warm-up")
     parser.add_argument("--profile", action="store_true", help="print where the card's CPU time goes")
     parser.add_argument("--json", action="store_true", help="print every sample as JSON")
     options = parser.parse_args()
@@ -176,7 +176,7 @@ def main() -> None:
                 for side in sides[turn % 3 :] + sides[: turn % 3]:
                     sample = _measure(side, workload, other_cpus[-1], options)
                     results.setdefault(workload, {}).setdefault(side.name, []).append(sample)
-                    figures = f"{sample.iops:9,.0f} IOPS {sample.card_us:7.1f} µs"
+                    figures = " ".join(f"{name} {value:<8.1f}" for name, value in asdict(sample).items())
                     print(f"{turn + 1}/{options.rounds} {workload:18} {side.name:8} {figures}", file=sys.stderr)
         (image,) = sides[1].card.spdk("bdev_rbd_get_images")
         print(
