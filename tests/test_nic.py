@@ -87,6 +87,7 @@ def test_a_refused_attach_says_why_and_leaves_nothing(lab, card):
     refused(card, errno.ENODEV, "no namespace 7", "a", replace(export, nsid=7))
     closed = lab.export(nqn=lab.subsystem(host="nqn.2016-06.io.spdk:other"), wait=False)
     refused(card, errno.EACCES, HOST_NQN, "a", closed)
+    refused(card, errno.ENOPROTOOPT, "tcp only", "a", export, "--transport", "rdma")
     refused(card, errno.EINVAL, "1 to 20 letters", "../a", export)
     refused(card, errno.EINVAL, "name of a file", "a", export, "--key-file", "../state/volumes.json")
     refused(card, errno.EINVAL, "snap_socket", "a", export, front_end="snap-nvme")
@@ -145,6 +146,7 @@ def test_encryption_hides_the_data_and_refuses_any_other_key(lab, card):
     assert key[:16] not in kept and key[:16].hex().encode() not in kept.lower()
 
 
+@pytest.mark.long
 @pytest.mark.lab(gateways=2)
 def test_io_follows_the_gateways_and_waits_while_there_is_none(lab, card):
     export = lab.export()
