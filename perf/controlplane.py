@@ -199,6 +199,9 @@ def _reader(address: str, nqn: str, pipe: Connection) -> None:
 def latency(lab: Lab, options: argparse.Namespace) -> None:
     side = Side(lab, "ours")
     side.add(nqn := side.subsystem())
+    # The same adds through an unrelated gateway show what sharing the machine's cores and Ceph costs by itself.
+    bystander = Side(lab, "other")
+    unrelated = bystander.subsystem()
     wait_for(partial(side.complete, nqn))
     with Controller(side.gateway.addr, nqn) as host:
         for offset in range(0, IMAGE_BYTES, MIB // 8):
@@ -214,18 +217,20 @@ def latency(lab: Lab, options: argparse.Namespace) -> None:
 
     try:
         during(partial(time.sleep, 1))
-        quiet, busy = [], []
+        quiet, busy, nearby = [], [], []
         for _ in range(options.rounds):
             quiet += during(partial(time.sleep, 1.5))
             busy += during(lambda: [side.add(nqn) for _ in range(100)])
+            nearby += during(lambda: [bystander.add(unrelated) for _ in range(100)])
     finally:
         reader.kill()
-    heading("4 KiB reads in the same subsystem, ms", "Median", "p99", "Longest", "Reads")
-    tails = []
-    for what, sample in (("Quiet", quiet), (f"While {100 * options.rounds} namespaces are added", busy)):
-        tails.append(statistics.quantiles(sample, n=100)[-1])
-        row(what, *(f"{1000 * each:.2f}" for each in (statistics.median(sample), tails[-1], max(sample))), len(sample))
-    row("Ratio", "", f"{tails[1] / tails[0]:.2f}", "", "")
+    heading("4 KiB reads, one at a time, ms", "Median", "p99", "Longest", "Reads", "Ratio of p99")
+    adding = f"While {100 * options.rounds} namespaces are added to"
+    samples = {"Quiet": quiet, f"{adding} that subsystem": busy, f"{adding} another group's gateway": nearby}
+    for what, sample in samples.items():
+        tail, quiet_tail = (statistics.quantiles(each, n=100)[-1] for each in (sample, quiet))
+        times = (f"{1000 * each:.2f}" for each in (statistics.median(sample), tail, max(sample)))
+        row(what, *times, len(sample), f"{tail / quiet_tail:.1f}")
 
 
 def main() -> None:
