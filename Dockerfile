@@ -173,14 +173,15 @@ FROM spdk AS target-sanitized
 WORKDIR /src
 COPY spdk/ spdk/
 RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk SPDK_DIR=/spdk SANITIZE=address,undefined \
-    build/nvmf_tgt build/decoder_fuzz && cp spdk/build/decoder_fuzz /usr/local/bin/
+    build/nvmf_tgt build/decoder_fuzz build/osd_queue_test \
+    && cd spdk/build && cp nvmf_tgt decoder_fuzz osd_queue_test /usr/local/bin/
 
 FROM gateway-base AS sanitizers
 RUN apt-install libasan8 libubsan1
 ENV UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 ASAN_OPTIONS=detect_leaks=0
 
 FROM sanitizers AS gateway-sanitized
-COPY --from=target-sanitized /src/spdk/build/nvmf_tgt /src/spdk/build/decoder_fuzz /usr/local/bin/
+COPY --from=target-sanitized /usr/local/bin/ /usr/local/bin/
 COPY --from=package /package /opt/nvmeof
 
 # Ceph 18, with those of its dependencies from trixie that forky cannot satisfy.

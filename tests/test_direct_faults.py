@@ -1,8 +1,10 @@
 """Direct requests that are in flight while connections, OSDs and maps fail or change."""
 
 import concurrent.futures
+import resource
 
 import pytest
+import rbd
 from support.direct import (
     BLOCK,
     OBJECT,
@@ -10,6 +12,7 @@ from support.direct import (
     connections_to_ceph,
     create_image,
     direct_traffic_held,
+    socket_queues,
     start_held_write,
 )
 from support.waiting import wait_for
@@ -57,6 +60,35 @@ def test_a_resent_write_is_not_applied_twice(lab, disk):
         write.result(60).check()
     assert lab.ioctx.read(name, BLOCK) == MARK
     assert disk.path.librbd_ios == before.librbd_ios
+
+
+def test_a_read_that_a_flatten_overtakes_gets_the_parents_data(lab):
+    """The OSD finds no object, and the image has no parent any more when its answer arrives."""
+    with lab.image(create_image(lab, "parent")) as parent:
+        parent.write(OLD, OBJECT)
+        parent.create_snap("s")
+    rbd.RBD().clone(lab.ioctx, "parent", "s", lab.ioctx, "clone", clone_format=2)
+    disk = Disk(lab, "clone")
+    disk.write(0, NEW)
+    disk.read_until_direct(0, BLOCK)
+    with direct_traffic_held(disk.gateway, replies=True) as ports:
+        read = disk.start_read(OBJECT, BLOCK)
+        wait_for(lambda: socket_queues(disk.gateway, ports)[1], "the read to be sent")
+        lab.rbd("flatten", "--no-progress", "clone")
+        lab.rbd("info", "clone")  # Takes longer than the gateway does to read the new header.
+    assert read.result(60).check().data == OLD
+
+
+def test_io_takes_librbd_while_there_is_no_descriptor_for_a_connection(lab):
+    disk = Disk(lab, create_image(lab, "image"))
+    lab.gateway.disturbed = True
+    disk.write(0, OLD)
+    limits = resource.prlimit(lab.gateway.target_pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(lab.gateway.target_pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    assert {disk.read(0, BLOCK) for _ in range(20)} == {OLD}
+    assert lab.gateway.api.list_data_paths().namespaces[0].direct_ios == 0
+    resource.prlimit(lab.gateway.target_pid, resource.RLIMIT_NOFILE, limits)
+    assert disk.read_until_direct(0, BLOCK) == OLD
 
 
 @pytest.mark.long

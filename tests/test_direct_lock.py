@@ -80,6 +80,23 @@ def test_a_stranger_that_keeps_the_lock_makes_writes_fail(lab, disk):
     disk.write_until_direct(GATEWAYS, 0)
 
 
+def test_serving_breaks_the_lock_of_a_fenced_address_and_no_other(lab, disk):
+    """The holder here is alive and refuses to yield, so librbd alone would never get the lock."""
+    name = f"bdev_{disk.export.uuid}"
+
+    def serve_again(fenced):
+        disk.gateway.spdk("bdev_rbd_withdraw", name=name)
+        disk.gateway.spdk("bdev_rbd_serve", name=name, fenced=[fenced])
+
+    with lab.image("image") as holder:
+        holder.lock_acquire(rbd.RBD_LOCK_MODE_EXCLUSIVE)
+        serve_again(fenced="198.51.100.1:0/1")
+        with pytest.raises(NvmeError, match="WRITE_PROTECTED"):
+            disk.write(0, GATEWAYS)
+        serve_again(fenced=lab.rados.get_addrs())
+        disk.write_until_direct(GATEWAYS, 0)
+
+
 def test_a_rollback_by_a_stranger_is_seen_and_written_over(lab, disk):
     with lab.image("image") as stranger:
         stranger.create_snap("s")

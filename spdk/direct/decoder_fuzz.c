@@ -41,44 +41,6 @@ struct trial {
     int result;
 };
 
-/* Ceph's cipher is not under test, so this one accepts anything and signs with zeros. */
-struct ceph_authorizer *ceph_authorizer_create(struct ceph_session *session)
-{
-    return malloc(1);
-}
-
-void ceph_authorizer_destroy(struct ceph_authorizer *authorizer)
-{
-    free(authorizer);
-}
-
-uint32_t ceph_authorizer_method(const struct ceph_authorizer *authorizer)
-{
-    return 2;
-}
-
-const void *ceph_authorizer_payload(struct ceph_authorizer *authorizer, uint32_t *length)
-{
-    *length = 300;
-    return g_noise;
-}
-
-bool ceph_authorizer_answer_challenge(struct ceph_authorizer *authorizer, const void *challenge, uint32_t length)
-{
-    return ceph_authorizer_verify_reply(authorizer, challenge, length);
-}
-
-bool ceph_authorizer_verify_reply(struct ceph_authorizer *authorizer, const void *reply, uint32_t length)
-{
-    CHECK(length <= FRAME_MAX_FIRST_BYTES && (reply || !length));
-    return true;
-}
-
-void ceph_authorizer_sign(struct ceph_authorizer *authorizer, const void *bytes, uint32_t length, uint8_t signature[32])
-{
-    memset(signature, 0, CEPH_SIGNATURE_BYTES);
-}
-
 static uint32_t below(uint32_t limit)
 {
     return random() % limit;

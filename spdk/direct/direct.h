@@ -104,7 +104,7 @@ struct direct_io {
         struct rbd_io *io;
     } pieces[2];
     uint8_t pending, lock_attempts;
-    bool redo;
+    bool redo, had_parent;
     uint64_t grant_stamp, whole_object_discards; /* when it went to librbd */
     STAILQ_ENTRY(rbd_io) link;
     void (*resume)(struct rbd_io *io, int result);

@@ -107,12 +107,14 @@ int take_lock(struct rbd_image *image)
     return rc == -EINVAL ? 0 : rc; /* the feature has been disabled, so no lock is needed */
 }
 
-/* Also when the watch has broken, since we could not hear a request. take_lock() makes a new one. */
+/* Also when the watch has broken, since we may have missed a request. */
 void yield_lock(struct rbd_image *image)
 {
     usleep(SHORTEST_HOLD_US);
-    if (image->direct.watch_broken)
+    if (image->direct.watch_broken) {
         stop_watching_header(image);
+        watch_header(image); /* or else take_lock() tries again */
+    }
     image->direct.lock_requested = false;
     if (!image->spec.exclusive)
         exit_if_fenced(rbd_lock_release(image->handle));

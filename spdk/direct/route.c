@@ -80,13 +80,15 @@ static void end_write(struct direct_lane *lane)
     }
 }
 
-/* Returns whether the missing object reads as zeros. */
-static bool read_absent_object(struct direct_gate *gate, struct osd_op *op)
+/* Returns whether the missing object reads as zeros. A flatten may have ended since the OSD looked. */
+static bool read_absent_object(struct rbd_io *io, struct osd_op *op)
 {
+    struct direct_gate *gate = &io->lane->image->direct;
+
     /* With the lock, librbd answers from its object map. For a clone it goes to the parent. */
     if (gate->has_parent || gate_grant(gate))
         object_bits_assign(&gate->absent, op->object, op->object, true);
-    if (gate->has_parent || gate->readable_at != gate->header_changes)
+    if (io->direct.had_parent || gate->has_parent || gate->readable_at != gate->header_changes)
         return false;
     span_zero(op->data);
     return true;
@@ -99,7 +101,7 @@ static void piece_done(struct osd_request *request, int result)
     bool write = request->op.snaps;
 
     if (spdk_unlikely(result < 0))
-        io->direct.redo |= write || result != -ENOENT || !read_absent_object(&lane->image->direct, &request->op);
+        io->direct.redo |= write || result != -ENOENT || !read_absent_object(io, &request->op);
     if (--io->direct.pending > 0)
         return;
     if (write)
@@ -119,6 +121,7 @@ static bool send_pieces(struct rbd_io *io, const struct snap_context *snaps)
 
     io->direct.pending = 0;
     io->direct.redo = false;
+    io->direct.had_parent = gate->has_parent;
     for (uint64_t sent = 0; sent < io->length;) {
         struct direct_piece *piece = &io->direct.pieces[io->direct.pending];
         uint64_t offset = (io->offset + sent) & (object_bytes - 1);

@@ -3,7 +3,6 @@
 
 #include <boost/asio/use_future.hpp>
 
-#include "auth/AuthRegistry.h"
 #include "common/async/context_pool.h"
 #include "common/version.h"
 #include "include/ceph_hash.h"
@@ -243,8 +242,6 @@ static bool library_matches_headers()
 
 static const char *messenger_obstacle(CephContext *cct)
 {
-    std::vector<uint32_t> modes;
-
     if (!library_matches_headers())
         return "the target was built for the Ceph " CEPH_HEADERS_VERSION " client libraries";
     auto type = cct->_conf.get_val<std::string>("ms_public_type");
@@ -252,10 +249,8 @@ static const char *messenger_obstacle(CephContext *cct)
         return "Ceph's messenger does not use TCP (ms_type)";
     if (!cct->_conf.get_val<bool>("ms_crc_data"))
         return "ms_crc_data is off";
-    AuthRegistry registry(cct);
-    registry.refresh_config();
-    registry.get_supported_modes(CEPH_ENTITY_TYPE_OSD, CEPH_AUTH_CEPHX, &modes);
-    if (modes.empty() || modes.front() != CEPH_CON_MODE_CRC)
+    // The modes are in order of preference. Asking an AuthRegistry would take time for each image that is open.
+    if (!cct->_conf.get_val<std::string>("ms_client_mode").starts_with("crc"))
         return "connections to OSDs are in secure mode (ms_client_mode)";
     return nullptr;
 }
