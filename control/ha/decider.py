@@ -150,7 +150,9 @@ class Decider:
 
     def _has_failed(self, peer: Member) -> bool:
         overdue = peer.name in self._debts and self._waited[self._debts[peer.name]] >= _BEATS_BEFORE_OVERDUE
-        return overdue or peer.incarnation in self.refused or self._liveness.is_silent(peer.incarnation)
+        # Opening thousands of images can delay its beats, and while it serves nothing no host waits for it.
+        excused = peer.report.starting and not any(peer.name in each.values() for each in self.roster.owners.values())
+        return overdue or peer.incarnation in self.refused or self._liveness.is_silent(peer.incarnation, excused)
 
     def _with_own_news(self, roster: Roster, draining: Collection[str]) -> Roster:
         me, local = self.me, self._local

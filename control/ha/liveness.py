@@ -15,6 +15,7 @@ _BEATS_BEFORE_PROBE = 2
 _BEATS_BEFORE_CLAIM = 8
 # After a stall, a peer may need longer than we did to find its OSD again.
 _BEATS_AFTER_STALL = 32
+_BEATS_IF_EXCUSED = 120
 
 
 @dataclass
@@ -54,8 +55,8 @@ class Liveness:
     def is_late(self, incarnation: str) -> bool:
         return self._silence(incarnation) >= _BEATS_BEFORE_PROBE
 
-    def is_silent(self, incarnation: str) -> bool:
-        return self._silence(incarnation) >= self._heard[incarnation].patience
+    def is_silent(self, incarnation: str, excused: bool) -> bool:
+        return self._silence(incarnation) >= (_BEATS_IF_EXCUSED if excused else self._heard[incarnation].patience)
 
     def lease_end(self, incarnation: str) -> float:
         """For a retired incarnation, whose last beat was sent before we first saw it."""

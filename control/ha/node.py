@@ -156,6 +156,7 @@ class Node:
 
     async def _restore(self, incarnation: Incarnation) -> None:
         await incarnation.reconciler.restore()
+        incarnation.agent.reporter.starting = False
         await self.until_in_place(_HAND_OVER_SEC)
         incarnation.restored = True
         log.info("Gateway %s is ready, with load balancing group %d", self.name, self.group_id)

@@ -43,7 +43,7 @@ def _rank(
     return (
         nqn in report.paths,
         group not in report.unable.get(nqn, ()),
-        member.willing,
+        member.willing and not report.starting,
         nqn not in report.awaited or has_hosts(member, live, nqn, assumed=member.name == owner),
         member.group_id == group,
         report.location == location,

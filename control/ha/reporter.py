@@ -20,6 +20,7 @@ class Reporter:
     def __init__(self, name: str, reconciler: Reconciler) -> None:
         self._name = name
         self._reconciler = reconciler
+        self.starting = True
         self.stopping = False
         self.registration: Registration | None = None
         self._interfaces = network.scan()
@@ -86,6 +87,7 @@ class Reporter:
             problems=tuple(problems),
             location=self.registration.location if self.registration else "",
             retiring=self.stopping or bool(self.registration and not self.registration.enabled),
+            starting=self.starting,
         )
 
     def _follow_paths(self, paths: dict[str, tuple[Path, ...]], roster: Roster) -> None:

@@ -40,6 +40,8 @@ class Report(Struct, frozen=True):
     location: str = ""
     # Stopping, or disabled through the Ceph monitor.
     retiring: bool = False
+    # Still opening its images.
+    starting: bool = False
 
 
 class Member(Struct, frozen=True):

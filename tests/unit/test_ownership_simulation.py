@@ -126,6 +126,7 @@ class Target:
         self.gateway, self.world, self.token = gateway, gateway.world, token
         self.alive, self.lease_end, self.osdmap = True, 0.0, 0
         self.version, self.gates, self.grant, self.errands = 0, set(), Grant(), set()
+        self.ready_at = self.world.now + self.world.random.uniform(0, 2)
         self.decider, self.moves = Decider(gateway.name, token), None
 
     def wait(self, *deadlines):
@@ -173,7 +174,7 @@ class Target:
         homes = {member.group_id for member in sight.roster.live()}
         groups = {nqn: homes | {n.anagrpid for n in self.namespaces() if n.subsystem_nqn == nqn} for nqn in SUBSYSTEMS}
         paths = {nqn: (Path(Socket(self.gateway.name, 4420), False),) for nqn in self.gateway.subsystems}
-        report = Report(paths=paths, retiring=self.gateway.retiring)
+        report = Report(paths=paths, retiring=self.gateway.retiring, starting=world.now < self.ready_at)
         decider.observe(sight, Local(self.version, self.moves.latest, groups, report), world.now)
         self.grant = decider.grant()
         self.adjust_gates()
