@@ -215,13 +215,17 @@ def latency(lab: Lab, options: argparse.Namespace) -> None:
         pipe.send(None)
         return list(pipe.recv())
 
+    def add_100(to: Side, subsystem: str) -> None:
+        for _ in range(100):
+            time.sleep(max(0, options.period - to.add(subsystem)))
+
     try:
         during(partial(time.sleep, 1))
         quiet, busy, nearby = [], [], []
         for _ in range(options.rounds):
             quiet += during(partial(time.sleep, 1.5))
-            busy += during(lambda: [side.add(nqn) for _ in range(100)])
-            nearby += during(lambda: [bystander.add(unrelated) for _ in range(100)])
+            busy += during(partial(add_100, side, nqn))
+            nearby += during(partial(add_100, bystander, unrelated))
     finally:
         reader.kill()
     heading("4 KiB reads, one at a time, ms", "Median", "p99", "Longest", "Reads", "Ratio of p99")
@@ -242,6 +246,7 @@ def main() -> None:
     parser.add_argument("--restarts", type=int, default=1, help="compare: timed starts")
     parser.add_argument("--subsystems", type=int, default=128, help="scale: at least 4; each gets 32 namespaces")
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 6), help="latency: each adds 100")
+    parser.add_argument("--period", type=float, default=0, help="latency: seconds from one add to the next")
     options = parser.parse_args()
     with contextlib.closing(Lab()) as lab:
         for name in options.parts or parts:
