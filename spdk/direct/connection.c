@@ -12,6 +12,7 @@
 /* From this size on, a system call per reply costs less than copying its data out of the scratch buffer. */
 #define RECEIVE_IN_PLACE_BYTES (32 * 1024)
 #define REPLY_HEAD_BYTES 512
+#define WAKE_BYTES (256 * 1024)
 #define RECEIVE_IOVS 64
 #define RECEIVE_ROUNDS 4 /* then other connections get their turn */
 
@@ -306,6 +307,18 @@ static int plan_receive(struct osd_connection *connection, struct iovec *iovs, s
     return count + 1;
 }
 
+/* In the middle of a large reply, a wake-up for each packet costs both ends more than the packet does. */
+static bool choose_wake_bytes(struct osd_connection *connection)
+{
+    size_t coming = frame_data_window(&connection->decoder).length;
+    int bytes = coming >= RECEIVE_IN_PLACE_BYTES ? spdk_min(coming, WAKE_BYTES) : 0;
+
+    if (bytes == connection->wake_bytes)
+        return true;
+    connection->wake_bytes = bytes;
+    return setsockopt(connection->fd, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof(bytes)) == 0;
+}
+
 bool osd_connection_receive(struct osd_connection *connection)
 {
     struct iovec iovs[RECEIVE_IOVS];
@@ -315,8 +328,10 @@ bool osd_connection_receive(struct osd_connection *connection)
         struct msghdr message = {.msg_iov = iovs, .msg_iovlen = plan_receive(connection, iovs, &in_place, &total)};
         ssize_t received = recvmsg(connection->fd, &message, 0);
 
+        if (received < 0 && (errno == EAGAIN || errno == EINTR))
+            break;
         if (received <= 0)
-            return received < 0 && (errno == EAGAIN || errno == EINTR);
+            return false;
         in_place = spdk_min(in_place, (size_t)received);
         frame_data_received(&connection->decoder, in_place);
         if (!consume(connection, &(struct reader){connection->workspace->scratch, received - in_place}))
@@ -324,5 +339,5 @@ bool osd_connection_receive(struct osd_connection *connection)
         if ((size_t)received < total)
             break;
     }
-    return true;
+    return choose_wake_bytes(connection);
 }

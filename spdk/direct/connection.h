@@ -49,6 +49,7 @@ struct osd_connection {
     bool refused; /* the last handshake was */
     int fd;
     bool awaiting_room;
+    int wake_bytes; /* SO_RCVLOWAT, or 0 for its default */
     struct ceph_address address;
     struct handshake *handshake;
     uint64_t sequence;
