@@ -124,6 +124,14 @@ def test_a_damaged_record_falls_back_on_its_copy(lab, damage):
     assert_first_holds(lab, export)
 
 
+def test_a_namespace_that_is_deleted_and_added_again_starts_unreserved(lab):
+    export = lab.export()
+    reserve(lab, export, persist=True)
+    lab.gateway.api.namespace_delete(subsystem_nqn=export.nqn, nsid=export.nsid)
+    export = lab.export(image=export.image, uuid=export.uuid)
+    assert lab.connect(export).reservations(export.nsid).keys == {}
+
+
 def test_upstreams_target_and_ours_read_each_others_reservations(lab, wait_for):
     export = lab.export()
     reserve(lab, export, persist=True)

@@ -227,6 +227,15 @@ def test_a_host_that_stops_reading_or_hangs_up_mid_command_costs_nothing(lab, wa
     assert all(read.result(30).data == bytes(MIB) for read in reads)
 
 
+@pytest.mark.lab(config={"spdk.mem_size": 512, "spdk.transport_tcp_options": '{"in_capsule_data_size": 8192}'})
+def test_a_small_memory_size_still_serves_more_than_its_buffers_hold(lab):
+    export = lab.export()
+    host = lab.connect(export, io_queues=2)
+    reads = [host.submit(host.read_command(export.nsid, 0, 2048), 1 + each % 2) for each in range(240)]
+    assert all(read.result(60).check().data == bytes(MIB) for read in reads)
+    assert host.data.ioccsz * 16 - 64 == 8192
+
+
 def threads_of(gateway):
     """Each lasting thread's name and CPUs."""
     found = []

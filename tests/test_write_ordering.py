@@ -58,12 +58,16 @@ class Relay:
                 sink.sendall(data)
 
 
-@pytest.fixture
-def export(lab):
+def export_on_two_listeners(lab):
     export = lab.export()
     gateway = lab.gateway
     gateway.api.create_listener(nqn=export.nqn, host_name=gateway.host, traddr=gateway.addr, trsvcid=SECOND_PORT)
     return export
+
+
+@pytest.fixture
+def export(lab):
+    return export_on_two_listeners(lab)
 
 
 @pytest.fixture

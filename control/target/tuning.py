@@ -47,12 +47,7 @@ def tune(config: SpdkSection) -> Tuning:
     cpus = _usable_cpus()
     reactors = [cpu for cpu in cpus if cpu not in config.librbd_cpus()][:_MAX_REACTORS] or cpus[:1]
     extra = config.extra_args()
-    iobuf = {
-        "small_pool_count": 4096 + 2048 * len(reactors),
-        "large_pool_count": 1024 + 512 * len(reactors),
-        "small_bufsize": 16 * KIB,
-        "large_bufsize": 132 * KIB,
-    } | config.iobuf_options
+    iobuf = _buffer_pools(len(reactors), config.mem_size) | config.iobuf_options
     arguments = ["--interrupt-mode", "--disable-cpumask-locks", "--no-pci"]
     if not _has_flag(extra, _CORE_FLAGS):
         arguments += ["-m", f"[{','.join(map(str, reactors))}]"]
@@ -63,6 +58,8 @@ def tune(config: SpdkSection) -> Tuning:
         "max_io_size": MIB,
         "io_unit_size": 128 * KIB,
         "in_capsule_data_size": 16 * KIB,
+        # The reactors keep three quarters of this many in their own caches.
+        "num_shared_buffers": iobuf["large_pool_count"] // 2,
         # Each queue takes a descriptor and 2.3 MiB, and Linux asks for one per CPU.
         "max_io_qpairs_per_ctrlr": max(8, len(reactors)),
     }
@@ -82,6 +79,20 @@ def tune(config: SpdkSection) -> Tuning:
         client_cpus=config.librbd_cpus(),
         client_options=_CLIENT_OPTIONS,
     )
+
+
+def _buffer_pools(reactors: int, memory_mib: int) -> dict[str, int]:
+    """They grow with the reactors, up to half of a configured memory size."""
+    small_size, large_size = 16 * KIB, 132 * KIB
+    large = 1024 + 512 * reactors
+    if memory_mib:
+        large = min(large, memory_mib * MIB // 2 // (large_size + 4 * small_size))
+    return {
+        "small_pool_count": 4 * large,
+        "large_pool_count": large,
+        "small_bufsize": small_size,
+        "large_bufsize": large_size,
+    }
 
 
 def _has_flag(arguments: list[str], flags: tuple[str, ...]) -> bool:

@@ -175,20 +175,24 @@ static bool is_ours(const struct rbd_image *image, const struct stored *stored)
 
 static void choose_record(struct rbd_image *image, rados_omap_iter_t entries, struct reservation_record *record)
 {
+    struct reservation_record latest = {0};
     char *key, *value;
     size_t length;
 
-    /* The shared key comes second and wins, since an upstream gateway may have written it last. */
+    /* The shared key comes second. It wins, since upstream may have written it, and its removal clears everything. */
     while (rados_omap_get_next(entries, &key, &value, &length) == 0 && key) {
         struct stored stored = {0};
 
         if (!value || !decode(value, length, &stored)) {
             SPDK_WARNLOG("Ignoring the unreadable %s of image %s\n", key, image->spec.rbd_name);
-            continue;
+        } else if (is_ours(image, &stored)) {
+            /* Without PTPL, upstream stores registrations but not what follows. It never stores a generation. */
+            bool complete = stored.record.ptpl || stored.record.generation;
+
+            latest = complete ? stored.record : (struct reservation_record){0};
         }
-        /* Without PTPL, upstream stores registrations but not what follows, so its record may be stale. */
-        if (is_ours(image, &stored) && (stored.record.ptpl || stored.record.generation))
-            *record = stored.record;
+        if (strcmp(key, SHARED_KEY) == 0)
+            *record = latest;
     }
 }
 
