@@ -51,6 +51,8 @@ def test_the_proto_is_upstreams_on_the_wire():
         (service,) = file.service
         for message in file.message_type:
             for field in [field for field in message.field if field.number >= FIRST_FIELD_OF_OURS]:
+                if field.proto3_optional:  # Each has a oneof of its own, and ours come last.
+                    message.oneof_decl.pop()
                 message.field.remove(field)
         named = (*file.message_type, *file.enum_type, *service.method)
         return file.package, file.syntax, service.name, {(type(each).__name__, each.name): each for each in named}
