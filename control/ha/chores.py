@@ -69,7 +69,7 @@ class Chores:
             await node.store.fresh()
         if not self._leads():
             return
-        if await upstream.is_present(node.store.object, node.registrations):
+        if await upstream.is_present(node.store.object, node.registrations, node.name):
             clients: set[str] = set()
             if node.roster.upstream is not None and time.monotonic() - self._upstream_scanned > _UPSTREAM_SCAN_SEC:
                 # Now, since a frozen gateway's watches will have expired by the time that it must be fenced.
@@ -100,7 +100,7 @@ class Chores:
         version = node.store.state.version
         if self._leads() and node.roster.upstream is None and version != self._migrated_version:
             if node.vault.migration(node.store.state) and not await upstream.is_present(
-                node.store.object, node.registrations
+                node.store.object, node.registrations, node.name
             ):
                 await node.store.commit(node.vault.migration)
             self._migrated_version = version

@@ -174,7 +174,7 @@ class Node:
         manager = self.cluster.rados.get_addrs()
         me = Member(self.name, 0, self.host_name, settings.addr, settings.port, self._seat, manager, token, clients)
         registered = {name: entry.group_id for name, entry in self.registrations.items()}
-        beside_upstream = await upstream.is_present(self.store.object, self.registrations)
+        beside_upstream = await upstream.is_present(self.store.object, self.registrations, self.name)
 
         def join(roster: Roster) -> Roster:
             roster = membership.join(roster, me, registered, settings.max_gws_in_grp)

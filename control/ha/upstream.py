@@ -14,7 +14,7 @@ from control.store.monitor import Registration
 _SCANS_AT_ONCE = 8
 
 
-async def is_present(state_object: OmapObject, registrations: Mapping[str, Registration]) -> bool:
+async def is_present(state_object: OmapObject, registrations: Mapping[str, Registration], our_name: str) -> bool:
     """Only upstream gateways watch the state object. The monitor may know of one before it does."""
     availability = {registration.availability for registration in registrations.values()}
     if any(registration.upstream for registration in registrations.values()):
@@ -23,8 +23,9 @@ async def is_present(state_object: OmapObject, registrations: Mapping[str, Regis
     answers: asyncio.Queue[int | None] = asyncio.Queue()
     state_object.notify(done=lambda count: loop.call_soon_threadsafe(answers.put_nowait, count))
     if (count := await answers.get()) is None:
-        # A watcher that does not answer may be slow, unless the monitor has given up on it.
-        return "UNAVAILABLE" not in availability
+        # A watcher that does not answer may be slow, unless the monitor has given up on it. Where the monitor knows
+        # us too, we may have taken over the dead one's entry, and one that it does not hold available serves nothing.
+        return "UNAVAILABLE" not in availability and our_name not in registrations
     return count > 0
 
 
