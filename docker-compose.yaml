@@ -1,5 +1,5 @@
 # A one-OSD Ceph cluster, two gateways and the command line, to try things out on one Linux machine: see docs/deploy.md.
-# The network is private to the machine, and anybody on the machine can manage the gateways.
+# No port is published, but anybody on the machine can manage the gateways.
 
 x-gateway: &gateway
   image: localhost/nvmeof-gateway:${NVMEOF_LAB:-default}
@@ -58,7 +58,6 @@ volumes:
 
 networks:
   storage:
-    internal: true
     ipam:
       config:
         - subnet: 203.0.113.0/24
