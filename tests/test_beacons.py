@@ -31,8 +31,8 @@ def test_the_monitor_follows_a_gateway_from_its_start_to_its_removal(lab, wait_f
     # The dead gateway's entry stays available for a while, and must not pass for an upstream gateway's.
     second.kill()
     for block in range(1 << 16):
-        host.write(export.nsid, block, b"x" * 512)
         assert "upstream" not in {problem.object for problem in first.api.get_status().problems}
+        host.write(export.nsid, block, b"x" * 512)
         if warnings():
             break
     assert warnings() == {"NVMEOF_GATEWAY_DOWN"}
