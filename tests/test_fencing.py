@@ -86,6 +86,21 @@ def test_a_host_still_on_the_old_owner_never_reads_old_data_or_zeros(lab, fault,
         assert read.exception() or read.result().path_error or read.result().data == NEW
 
 
+def test_a_takeover_costs_one_osd_map_however_many_images_were_locked(lab):
+    first, second = lab.gateways
+    nqn = lab.subsystem()
+    exports = [lab.export(nqn=nqn, anagrpid=1) for _ in range(4)]
+    old_path = lab.connect(exports[0], lab.owner(exports[0], among=[first]))
+    for export in exports:
+        old_path.write(export.nsid, 0, OLD)
+    epoch = lab.ceph_json("osd", "stat")["epoch"]
+    first.kill()
+    new_path = lab.connect(exports[0], lab.owner(exports[0], among=[second]))
+    for export in exports:
+        new_path.write(export.nsid, 0, NEW)
+    assert lab.ceph_json("osd", "stat")["epoch"] - epoch < len(exports)
+
+
 def test_a_gateway_cut_from_ceph_sends_its_hosts_elsewhere(lab):
     export = lab.export(anagrpid=1)
     host = lab.connect(export, lab.owner(export, among=[lab.gateway]))
