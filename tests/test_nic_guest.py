@@ -18,7 +18,8 @@ FIO = (
 def card(lab, guest):
     card = Card(lab).start()
     lab.cleanups.callback(guest.power_off)
-    guest.run("modprobe -a nvme virtio_blk ext4")
+    # The guest may have served other tests, whose errors are still in its log.
+    guest.run("dmesg --clear; modprobe -a nvme virtio_blk ext4")
     return card
 
 
