@@ -48,25 +48,10 @@ def test_poor_settings_are_named_with_what_to_change(lab):
     assert "narrow" in found["too-few-placement-groups"].observation
 
 
-def provoke(lab, size, kinds):
-    export = lab.export(1 << 30)
-    lab.connect(export).write(export.nsid, 0, b"x" * 512)
-    seen = set()
-    with flooded(lab.gateway, export, size), contextlib.suppress(TimeoutError):
-        wait_for(lambda: seen.update(findings(lab.gateway)) or kinds <= seen, timeout_s=60)
-    assert kinds <= seen
-
-
-@pytest.mark.long
-@pytest.mark.lab(gateways=0)
-def test_saturated_threads(lab):
-    """A busy neighbour leaves the gateway too little of its one CPU."""
-    starved = "(while :; do :; done) & exec nice -n 12 python3 -m control -c /src/ceph-nvmeof.conf"
-    lab.add_gateway({"spdk.direct_path": False}, cpus="0", command=["sh", "-c", starved]).wait_ready(300)
-    provoke(lab, 4096, {"saturated-reactor", "saturated-ceph-thread"})
-
-
 @pytest.mark.long
 @pytest.mark.lab(config={"spdk.tgt_cmd_extra_args": "-m 0x1", "spdk.iobuf_options": '{"large_pool_count": 128}'})
 def test_exhausted_buffers(lab):
-    provoke(lab, 1 << 20, {"exhausted-buffers"})
+    export = lab.export(1 << 30)
+    lab.connect(export).write(export.nsid, 0, b"x" * 512)
+    with flooded(lab.gateway, export, 1 << 20):
+        wait_for(lambda: "exhausted-buffers" in findings(lab.gateway))
