@@ -128,6 +128,7 @@ class Decider:
         cleared = (
             fences_seen
             and not self.roster.fencing()
+            and self.me.needs == self._local.moved
             and all(self.me.needs <= peer.settled <= self._local.version for peer in peers)
         )
         fenced = [address for fence in self.roster.fences if fence.done for address in fence.clients]

@@ -19,6 +19,9 @@ class Moves:
         self.latest = version
 
     def note(self, change: Change, version: int, single_commit: bool) -> None:
+        if not single_commit:
+            # In the versions that we skipped, a namespace may have gone to a peer and come back.
+            self.latest = version
         old = {record.uuid: record for record in change.drop if isinstance(record, Namespace)}
         for record in change.put:
             if not isinstance(record, Namespace):

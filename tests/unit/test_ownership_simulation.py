@@ -287,7 +287,7 @@ def misplaced(world):
     return None
 
 
-@pytest.mark.parametrize("seeds", [range(400), pytest.param(range(400, 10_000), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [[*range(400), 1997], pytest.param(range(400, 10_000), marks=pytest.mark.long)])
 @pytest.mark.timeout(1800)
 def test_one_gateway_at_a_time_serves_each_namespace_and_one_always_does_in_the_end(seeds):
     for seed in seeds:
