@@ -5,8 +5,7 @@ from argparse import Namespace
 
 from control.cli.action import UsageError
 from control.cli.values import ANY, MIB, bracketed, endpoint, family, rounded_size
-
-DISCOVERY_NQN = "nqn.2014-08.org.nvmexpress.discovery"
+from control.model.names import DISCOVERY_NQN
 
 
 def refuse(condition: object, message: str) -> None:

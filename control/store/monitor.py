@@ -3,10 +3,11 @@
 import functools
 from dataclasses import dataclass
 
+from control.model.names import DISCOVERY_NQN
 from control.store.ceph import Cluster
 
 # Our beacons have a listener under the discovery subsystem, and upstream's never do.
-OUR_MARK = "nqn.2014-08.org.nvmexpress.discovery"
+OUR_MARK = DISCOVERY_NQN
 
 
 @dataclass(frozen=True)
