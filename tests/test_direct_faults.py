@@ -9,6 +9,7 @@ from support.direct import (
     BLOCK,
     OBJECT,
     Disk,
+    assert_object_map_is_right,
     connections_to_ceph,
     create_image,
     direct_traffic_held,
@@ -60,6 +61,21 @@ def test_a_resent_write_is_not_applied_twice(lab, disk):
         write.result(60).check()
     assert lab.ioctx.read(name, BLOCK) == MARK
     assert disk.path.librbd_ios == before.librbd_ios
+
+
+def test_a_deallocation_waits_for_the_direct_writes_to_its_objects_alone(lab, disk):
+    def start_deallocation(offset):
+        return disk.host.submit(disk.host.deallocate_command(disk.nsid, (offset // BLOCK, OBJECT // BLOCK)))
+
+    with direct_traffic_held(disk.gateway) as ports:
+        write = start_held_write(disk, ports, 0, NEW)
+        same_object = start_deallocation(0)
+        start_deallocation(OBJECT).result(10).check()
+        assert not concurrent.futures.wait([same_object], timeout=0.5).done
+    write.result(60).check()
+    same_object.result(60).check()
+    assert lab.image_bytes("image")[: 2 * OBJECT] == bytes(2 * OBJECT)
+    assert_object_map_is_right(lab, "image")
 
 
 def test_a_read_that_a_flatten_overtakes_gets_the_parents_data(lab):

@@ -1,5 +1,6 @@
 """Which images go direct, and what the operator is told about the others."""
 
+import functools
 import random
 import uuid
 
@@ -23,6 +24,18 @@ def test_a_default_image_goes_direct(lab):
     assert lab.image_bytes("image") == bytes(across) + data + bytes(15 * MIB - across)
     (shown,) = lab.gateway.api.list_data_paths().namespaces
     assert (shown.direct, shown.direct_ios, shown.librbd_ios) == (True, disk.path.direct_ios, disk.path.librbd_ios)
+
+
+def test_writes_with_digests_go_direct_however_they_are_cut(lab):
+    """The OSD gets the host's digest as its CRC, and would refuse that of a part or of an earlier write for ever."""
+    lab.rbd("create", "--size=16M", "image")
+    disk, generator = Disk(lab, "image", {"digests": True, "timeout_s": 10}), random.Random(2)
+    disk.write_until_direct(DATA, 0, 4 * MIB)
+    in_capsule, one_pdu, many_pdus, two_objects = (0, BLOCK), (0, 64 * KIB), (0, MIB), (4 * MIB - BLOCK, 4 * KIB)
+    for offset, length in [in_capsule, one_pdu, many_pdus, two_objects] * 2:
+        data = generator.randbytes(length)
+        assert disk.goes_direct(functools.partial(disk.write, offset, data))
+        assert disk.read(offset, length) == data
 
 
 def test_rados_namespaces_are_kept_apart(lab):

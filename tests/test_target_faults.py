@@ -205,6 +205,14 @@ def test_idle_namespaces_with_limits_cost_nothing_and_stay_limited(lab, wait_for
         assert time.monotonic() - started > 0.45
 
 
+def test_an_idle_host_with_digests_costs_nothing(lab, wait_for):
+    export = lab.export()
+    host = lab.connect(export, digests=True)
+    host.write(export.nsid, 0, b"x" * 4096)
+    assert host.read(export.nsid, 0, 8) == b"x" * 4096
+    wait_for(lambda: reactor_load(lab.gateway) < 0.03, timeout_s=10)
+
+
 def test_a_host_that_stops_reading_or_hangs_up_mid_command_costs_nothing(lab, wait_for):
     export = lab.export()
     with socket.create_connection((lab.gateway.addr, 4420)) as broken:

@@ -66,7 +66,9 @@ def _run_container(image: str, options: list[str], command: list[str]) -> int:
 def run_as_host(stage: str, command: list[str], service: str) -> int:
     """Runs a program in a fresh container on the hosts' network, from where it sees the lab's processes."""
     options = [f"--network=container:{HOSTS.name}", "--pid=host", "--shm-size=1g", *MOUNTS]
-    options += [f"--cap-add={name}" for name in ("NET_ADMIN", "NET_RAW", "SYS_ADMIN", "SYS_NICE", "SYS_PTRACE")]
+    options += [
+        f"--cap-add={name}" for name in ("NET_ADMIN", "NET_RAW", "SYS_ADMIN", "SYS_NICE", "SYS_PTRACE", "SYSLOG")
+    ]
     options += ["--security-opt=apparmor=unconfined", f"--env=NVMEOF_LAB_SERVICE={service}"]
     # Sharing the machine's process ids, the container cannot have a first process of its own.
     options += ["--init=false"]

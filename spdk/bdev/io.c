@@ -224,15 +224,10 @@ bool rbd_io_type_supported(void *image, enum spdk_bdev_io_type type)
     }
 }
 
-static struct rbd_lane *lane_at(struct spdk_io_channel_iter *iterator)
-{
-    return spdk_io_channel_get_ctx(spdk_io_channel_iter_get_channel(iterator));
-}
-
 static void drain_lane(struct spdk_io_channel_iter *iterator)
 {
     struct rbd_drain *drain = spdk_io_channel_iter_get_ctx(iterator);
-    struct rbd_lane *lane = lane_at(iterator);
+    struct rbd_lane *lane = rbd_lane_at(iterator);
 
     drain->iterator = iterator;
     if (lane->in_flight)
@@ -258,7 +253,7 @@ static void readmit_lane(struct spdk_io_channel_iter *iterator)
     struct rbd_io_queue held = STAILQ_HEAD_INITIALIZER(held);
     struct rbd_io *io, *next;
 
-    STAILQ_CONCAT(&held, &lane_at(iterator)->held);
+    STAILQ_CONCAT(&held, &rbd_lane_at(iterator)->held);
     STAILQ_FOREACH_SAFE (io, &held, link, next)
         admit(io);
     spdk_for_each_channel_continue(iterator, 0);

@@ -49,6 +49,11 @@ struct rbd_io {
     struct direct_io direct;
 };
 
+static inline struct rbd_lane *rbd_lane_at(struct spdk_io_channel_iter *iterator)
+{
+    return spdk_io_channel_get_ctx(spdk_io_channel_iter_get_channel(iterator));
+}
+
 void rbd_io_init(void);
 void rbd_io_fini(void);
 

@@ -79,7 +79,7 @@ static void step_succeeded(struct rbd_io *io)
     start_step(io);
 }
 
-static void lock_taken(struct rbd_io *io, int result)
+static void resume(struct rbd_io *io, int result)
 {
     if (result < 0)
         conclude(io, result);
@@ -91,7 +91,7 @@ static void step_done(struct letter *letter)
 {
     struct rbd_io *io = SPDK_CONTAINEROF(letter, struct rbd_io, completion);
 
-    if (spdk_unlikely(io->result == -EROFS) && direct_retry_with_lock(io, lock_taken))
+    if (spdk_unlikely(io->result == -EROFS) && direct_retry_with_lock(io, resume))
         return;
     if (spdk_unlikely(io->result < 0))
         conclude(io, io->result);
@@ -163,6 +163,5 @@ void rbd_io_send_to_librbd(struct rbd_io *io)
     io->step = RBD_STEP_MAIN;
     io->zeroed = 0;
     io->scratch = NULL;
-    direct_before_librbd(io);
-    start_step(io);
+    direct_before_librbd(io, resume);
 }

@@ -40,6 +40,18 @@ struct inspection {
     uint64_t size_bytes;
 };
 
+/* A wait for the direct writes to a range of objects. */
+struct write_drain {
+    uint64_t first_object, last_object;
+    void (*done)(struct write_drain *drain);
+
+    /* On the lane that it has reached. */
+    struct spdk_io_channel_iter *iterator;
+    uint64_t last_write_number;
+    uint32_t pending;
+    LIST_ENTRY(write_drain) link;
+};
+
 /* Part of an image. Its plain fields belong to the app thread, and to its one job while that runs. */
 struct direct_gate {
     /* Fixed once open. */
@@ -65,10 +77,12 @@ struct direct_gate {
     uint64_t snapshot_round; /* of snapshot_check.c */
     struct letter poke;
 
-    /* Header updates that we acknowledge once no direct write is in flight. */
+    /* Header updates and librbd's writes, which we acknowledge once the void grant's writes have drained. */
     pthread_mutex_t acks_lock;
-    bool may_be_writing;
+    atomic_bool may_be_writing;
+    _Atomic uint64_t granted_stamp;
     SLIST_HEAD(, owed_ack) owed_acks;
+    STAILQ_HEAD(, rbd_io) owed_completions;
 
     enum {
         GATE_IDLE,
@@ -79,6 +93,7 @@ struct direct_gate {
     struct job job;
     struct inspection inspection, next_inspection;
     struct write_grant *spare_grant; /* being made, or being drained */
+    struct write_drain drain;
     uint64_t quiesce_watch, header_watch;
     STAILQ_HEAD(, rbd_io) awaiting_lock;
     struct job *after_withdrawal;
@@ -93,16 +108,22 @@ struct direct_reactor {
 
 struct direct_lane {
     struct osd_sender *sender;
-    uint32_t writes;
-    struct spdk_io_channel_iter *drain;
+    LIST_HEAD(, rbd_io) writes;
+    uint64_t last_write_number;
+    LIST_HEAD(, write_drain) drains;
     uint64_t next_librbd_ticks[2]; /* for a read and for a write */
 };
 
 struct direct_io {
-    struct direct_piece {
-        struct osd_request request;
-        struct rbd_io *io;
-    } pieces[2];
+    union {
+        struct direct_piece {
+            struct osd_request request;
+            struct rbd_io *io;
+        } pieces[2];
+        struct write_drain drain; /* before a discard */
+    };
+    uint64_t write_number;
+    LIST_ENTRY(rbd_io) write_link;
     uint8_t pending, lock_attempts;
     bool redo, had_parent;
     uint64_t grant_stamp, whole_object_discards; /* when it went to librbd */
@@ -133,8 +154,8 @@ bool direct_submit(struct rbd_io *io);
 void direct_lane_destroy(struct direct_lane *lane);
 void direct_reactor_destroy(struct direct_reactor *reactor);
 
-/* On a reactor, around every request that librbd carries out. */
-void direct_before_librbd(struct rbd_io *io);
+/* On a reactor, around every request that librbd carries out. The first calls `resume` when librbd may have it. */
+void direct_before_librbd(struct rbd_io *io, void (*resume)(struct rbd_io *io, int result));
 void direct_after_librbd(struct rbd_io *io, int result);
 
 /* On librbd's thread: posts the request's completion to its reactor, after a look for new snapshots if one is due. */

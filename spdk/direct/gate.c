@@ -62,10 +62,24 @@ void gate_acknowledge_when_drained(struct rbd_image *image, uint64_t notify_id, 
     pthread_mutex_unlock(&gate->acks_lock);
 }
 
+void gate_complete_when_drained(struct rbd_io *io)
+{
+    struct direct_gate *gate = &io->lane->image->direct;
+
+    pthread_mutex_lock(&gate->acks_lock);
+    bool draining = gate->may_be_writing && gate->granted_stamp != gate->disturbances;
+    if (draining)
+        STAILQ_INSERT_TAIL(&gate->owed_completions, io, direct.link);
+    pthread_mutex_unlock(&gate->acks_lock);
+    if (!draining)
+        mailbox_post(io->lane->reactor->completions, &io->completion);
+}
+
 static void set_may_be_writing(struct rbd_image *image, bool value)
 {
     struct direct_gate *gate = &image->direct;
     struct owed_ack *ack;
+    struct rbd_io *io;
 
     pthread_mutex_lock(&gate->acks_lock);
     gate->may_be_writing = value;
@@ -73,6 +87,10 @@ static void set_may_be_writing(struct rbd_image *image, bool value)
         SLIST_REMOVE_HEAD(&gate->owed_acks, link);
         acknowledge_notice(image, ack->notify_id, ack->watch);
         free(ack);
+    }
+    while ((io = STAILQ_FIRST(&gate->owed_completions))) {
+        STAILQ_REMOVE_HEAD(&gate->owed_completions, direct.link);
+        mailbox_post(io->lane->reactor->completions, &io->completion);
     }
     pthread_mutex_unlock(&gate->acks_lock);
 }
@@ -114,19 +132,9 @@ static void start_job(struct rbd_image *image, int (*run)(struct job *), void (*
     job_start(&image->direct.job);
 }
 
-static void drain_lane(struct spdk_io_channel_iter *iterator)
+static void grant_drained(struct write_drain *drain)
 {
-    struct rbd_lane *lane = spdk_io_channel_get_ctx(spdk_io_channel_iter_get_channel(iterator));
-
-    if (lane->direct.writes)
-        lane->direct.drain = iterator;
-    else
-        spdk_for_each_channel_continue(iterator, 0);
-}
-
-static void lanes_drained(struct spdk_io_channel_iter *iterator, int status)
-{
-    struct rbd_image *image = spdk_io_channel_iter_get_ctx(iterator);
+    struct rbd_image *image = SPDK_CONTAINEROF(drain, struct rbd_image, direct.drain);
 
     free_grant(image->direct.spare_grant);
     image->direct.spare_grant = NULL;
@@ -140,7 +148,8 @@ static void retire_grant(struct rbd_image *image)
     image->direct.disturbances++;
     image->direct.spare_grant = atomic_exchange(&image->direct.grant, NULL);
     begin(image, GATE_DRAINING);
-    spdk_for_each_channel(&image->lanes, drain_lane, image, lanes_drained);
+    image->direct.drain = (struct write_drain){0, UINT64_MAX, grant_drained};
+    drain_direct_writes(image, &image->direct.drain);
 }
 
 static void adopt_inspection(struct direct_gate *gate)
@@ -261,8 +270,9 @@ static void grant_made(struct job *job)
     gate->writes_without_grant = 0;
     if (grant && !image->closing && may_grant(image)) {
         object_bits_clear(&gate->absent);
-        set_may_be_writing(image, true);
+        gate->granted_stamp = grant->stamp;
         gate->granted_snapshot = grant->snaps->sequence;
+        set_may_be_writing(image, true);
         gate->grant = grant;
     } else {
         free_grant(grant);
@@ -315,6 +325,7 @@ void direct_open(struct rbd_image *image)
 
     gate->poke.deliver = on_poke;
     STAILQ_INIT(&gate->awaiting_lock);
+    STAILQ_INIT(&gate->owed_completions);
     pthread_mutex_init(&gate->acks_lock, NULL);
     gate->header_changes = 1;
     if (!image->spec.direct) {

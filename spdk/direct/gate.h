@@ -10,6 +10,7 @@
 void gate_poke(struct rbd_image *image);
 void gate_disturb(struct rbd_image *image); /* no further write goes direct under the present grant */
 void gate_acknowledge_when_drained(struct rbd_image *image, uint64_t notify_id, uint64_t watch); /* and disturb */
+void gate_complete_when_drained(struct rbd_io *io); /* at once, unless direct writes are in flight under a void grant */
 
 /* The grant, if it is valid. It stays in memory until the calling reactor next polls. */
 static inline struct write_grant *gate_grant(const struct direct_gate *gate)
@@ -18,6 +19,21 @@ static inline struct write_grant *gate_grant(const struct direct_gate *gate)
 
     return grant && grant->stamp == gate->disturbances ? grant : NULL;
 }
+
+static inline uint64_t first_object(const struct rbd_io *io)
+{
+    return io->offset >> io->lane->image->direct.order;
+}
+
+static inline uint64_t last_object(const struct rbd_io *io)
+{
+    return (io->offset + io->length - 1) >> io->lane->image->direct.order;
+}
+
+/* drain.c, on SPDK's threads. A drain calls back on the one that began it. */
+void begin_direct_write(struct rbd_io *io);
+void end_direct_write(struct rbd_io *io);
+void drain_direct_writes(struct rbd_image *image, struct write_drain *drain);
 
 /* inspect.c and lock.c: these block. */
 void inspect_image(struct rbd_image *image, struct inspection *found);

@@ -37,6 +37,7 @@ struct osd_op {
     uint32_t offset;
     struct span data;
     const struct snap_context *snaps; /* NULL for a read */
+    const uint32_t *data_crc;         /* of a write, if it is known already */
 };
 
 /* Who asks. With a request's `tid` this is its id, by which an OSD knows a repeat. */

@@ -237,7 +237,8 @@ bool osd_submit(struct osd_sender *sender, struct osd_request *request)
         clock_gettime(CLOCK_REALTIME_COARSE, &now);
         request->envelope.mtime_sec = now.tv_sec;
         request->envelope.mtime_nsec = now.tv_nsec;
-        request->envelope.data_crc = frame_crc_span(FRAME_CRC_SEED, request->op.data);
+        request->envelope.data_crc =
+            request->op.data_crc ? *request->op.data_crc : frame_crc_span(FRAME_CRC_SEED, request->op.data);
     }
     /* A request to an idle OSD goes at once. Behind others it loses nothing by waiting for its batch. */
     bool alone = !queue->woken && osd_connection_is_idle(&peer->connection);

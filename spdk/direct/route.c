@@ -62,24 +62,6 @@ void direct_lane_destroy(struct direct_lane *lane)
         osd_sender_put(lane->sender);
 }
 
-static uint64_t first_object(const struct rbd_io *io)
-{
-    return io->offset >> io->lane->image->direct.order;
-}
-
-static uint64_t last_object(const struct rbd_io *io)
-{
-    return (io->offset + io->length - 1) >> io->lane->image->direct.order;
-}
-
-static void end_write(struct direct_lane *lane)
-{
-    if (--lane->writes == 0 && lane->drain) {
-        spdk_for_each_channel_continue(lane->drain, 0);
-        lane->drain = NULL;
-    }
-}
-
 /* Returns whether the missing object reads as zeros. A flatten may have ended since the OSD looked. */
 static bool read_absent_object(struct rbd_io *io, struct osd_op *op)
 {
@@ -105,7 +87,7 @@ static void piece_done(struct osd_request *request, int result)
     if (--io->direct.pending > 0)
         return;
     if (write)
-        end_write(&lane->direct);
+        end_direct_write(io);
     if (spdk_unlikely(io->direct.redo)) {
         rbd_io_send_to_librbd(io);
     } else {
@@ -117,6 +99,7 @@ static void piece_done(struct osd_request *request, int result)
 static bool send_pieces(struct rbd_io *io, const struct snap_context *snaps)
 {
     const struct direct_gate *gate = &io->lane->image->direct;
+    const struct spdk_bdev_io_block_params *params = &spdk_bdev_io_from_ctx(io)->u.bdev;
     uint64_t object_bytes = UINT64_C(1) << gate->order;
 
     io->direct.pending = 0;
@@ -125,11 +108,13 @@ static bool send_pieces(struct rbd_io *io, const struct snap_context *snaps)
     for (uint64_t sent = 0; sent < io->length;) {
         struct direct_piece *piece = &io->direct.pieces[io->direct.pending];
         uint64_t offset = (io->offset + sent) & (object_bytes - 1);
-        struct span data = {spdk_bdev_io_from_ctx(io)->u.bdev.iovs, sent,
-                            spdk_min(io->length - sent, object_bytes - offset)};
+        struct span data = {params->iovs, sent, spdk_min(io->length - sent, object_bytes - offset)};
 
         piece->io = io;
         piece->request.op = (struct osd_op){&gate->objects, (io->offset + sent) >> gate->order, offset, data, snaps};
+        /* The host's data digest is the CRC that the OSD checks, so the data is guarded all the way. */
+        if (snaps && params->has_crc32c && data.length == io->length)
+            piece->request.op.data_crc = &params->crc32c;
         piece->request.done = piece_done;
         if (spdk_unlikely(!osd_submit(io->lane->direct.sender, &piece->request))) {
             io->direct.redo = true;
@@ -176,7 +161,7 @@ bool direct_submit(struct rbd_io *io)
         !send_pieces(io, grant ? grant->snaps : NULL))
         return false;
     if (grant) {
-        lane->direct.writes++;
+        begin_direct_write(io);
         object_bits_assign(&gate->absent, first, last, false); /* a read may have overtaken the first write */
     }
     return true;
@@ -189,7 +174,6 @@ static bool is_discard(struct rbd_io *io)
     return type == SPDK_BDEV_IO_TYPE_UNMAP || type == SPDK_BDEV_IO_TYPE_WRITE_ZEROES;
 }
 
-/* A direct write that is in flight needs no draining: it asserts that its object still exists. */
 static void forget_discarded(struct rbd_io *io)
 {
     struct direct_gate *gate = &io->lane->image->direct;
@@ -201,7 +185,14 @@ static void forget_discarded(struct rbd_io *io)
         object_bits_assign(&grant->prepared, first_object(io), last_object(io), false);
 }
 
-void direct_before_librbd(struct rbd_io *io)
+static void discard_may_start(struct write_drain *drain)
+{
+    struct rbd_io *io = SPDK_CONTAINEROF(drain, struct rbd_io, direct.drain);
+
+    io->direct.resume(io, 0);
+}
+
+void direct_before_librbd(struct rbd_io *io, void (*resume)(struct rbd_io *io, int result))
 {
     const struct direct_gate *gate = &io->lane->image->direct;
     const struct write_grant *grant = gate_grant(gate);
@@ -209,8 +200,16 @@ void direct_before_librbd(struct rbd_io *io)
     io->direct.lock_attempts = 0;
     io->direct.grant_stamp = grant ? grant->stamp : 0;
     io->direct.whole_object_discards = gate->whole_object_discards;
-    if (gate->enabled && is_discard(io))
+    if (gate->enabled && is_discard(io) && io->length > 0) {
         forget_discarded(io);
+        if (gate->may_be_writing) {
+            io->direct.resume = resume;
+            io->direct.drain = (struct write_drain){first_object(io), last_object(io), discard_may_start};
+            drain_direct_writes(io->lane->image, &io->direct.drain);
+            return;
+        }
+    }
+    resume(io, 0);
 }
 
 void direct_after_librbd(struct rbd_io *io, int result)

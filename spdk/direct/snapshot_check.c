@@ -45,7 +45,7 @@ static void check_batch(struct rbd_io_queue *batch, uint64_t round)
                 gate_disturb(image);
         }
         gate->snapshot_round = round;
-        mailbox_post(io->lane->reactor->completions, &io->completion);
+        gate_complete_when_drained(io);
     }
 }
 
@@ -77,7 +77,7 @@ bool start_snapshot_checks(void)
 
 void direct_post_completion(struct rbd_io *io)
 {
-    if (!io->lane->image->direct.grant || spdk_bdev_io_from_ctx(io)->type == SPDK_BDEV_IO_TYPE_READ) {
+    if (!io->lane->image->direct.may_be_writing || spdk_bdev_io_from_ctx(io)->type == SPDK_BDEV_IO_TYPE_READ) {
         mailbox_post(io->lane->reactor->completions, &io->completion);
         return;
     }

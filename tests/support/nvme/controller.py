@@ -225,10 +225,13 @@ class Controller:
     def write_zeroes(self, nsid: int, lba: int, blocks: int, deallocate: bool = False) -> None:
         self.execute(Command(Io.WRITE_ZEROES, nsid, (*_split(lba), blocks - 1 | deallocate << 25))).check()
 
-    def deallocate(self, nsid: int, *ranges: tuple[int, int]) -> None:
+    def deallocate_command(self, nsid: int, *ranges: tuple[int, int]) -> Command:
         """Each range is (first block, number of blocks)."""
         data = b"".join(struct.pack("<4xIQ", blocks, lba) for lba, blocks in ranges)
-        self.execute(Command(Io.DATASET_MANAGEMENT, nsid, (len(ranges) - 1, 4), data)).check()
+        return Command(Io.DATASET_MANAGEMENT, nsid, (len(ranges) - 1, 4), data)
+
+    def deallocate(self, nsid: int, *ranges: tuple[int, int]) -> None:
+        self.execute(self.deallocate_command(nsid, *ranges)).check()
 
     def compare_and_write(self, nsid: int, lba: int, expected: bytes, data: bytes) -> tuple[int, int]:
         """Returns the statuses of the compare and of the write."""
