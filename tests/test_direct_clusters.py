@@ -62,7 +62,7 @@ def test_secure_mode_stays_on_librbd(lab, use_cluster, setting):
 
 @pytest.mark.long
 def test_new_connections_use_renewed_tickets(lab, use_cluster):
-    use_cluster(IPV4, "auth_service_ticket_ttl = 20", "auth_mon_ticket_ttl = 20")
+    use_cluster(IPV4, "auth_service_ticket_ttl = 20", "auth_mon_ticket_ttl = 20", "osd_max_markdown_count = 99")
     disk = Disk(lab, create_image(lab, "image"))
     for number in range(1, 9):
         disk.write_until_direct(bytes([number]) * BLOCK, 0)

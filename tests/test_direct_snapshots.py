@@ -15,6 +15,7 @@ from support.direct import (
     create_image,
     direct_traffic_held,
     start_held_write,
+    thread_frozen,
 )
 from support.waiting import wait_for
 
@@ -114,7 +115,7 @@ def test_snapshots_under_ordered_writes_are_consistent_and_final(lab, flags):
 
 @pytest.mark.lab(osds=3, store="bluestore")
 def test_a_snapshot_that_is_announced_late_is_consistent(lab):
-    """The header's OSD is slow and the data's are not, so writes go on between the snapshot and its announcement."""
+    """Writes go on after the snapshot while the header's OSD and librbd's thread for update callbacks lag."""
 
     def osds_of(name):
         return lab.ceph_json("osd", "map", lab.pool, name)["acting"]
@@ -127,7 +128,8 @@ def test_a_snapshot_that_is_announced_late_is_consistent(lab):
     offsets = list(itertools.islice(elsewhere, 3))
     for setting, value in [("duration", 0.05), ("probability", 1)]:
         lab.ceph("tell", f"osd.{slow}", "config", "set", f"osd_debug_inject_dispatch_delay_{setting}", value)
-    assert_snapshots_are_consistent_and_final(lab, disk, offsets, rbd.RBD_SNAP_CREATE_SKIP_QUIESCE, count=2)
+    with thread_frozen(disk.gateway, "tp_librbd"):
+        assert_snapshots_are_consistent_and_final(lab, disk, offsets, rbd.RBD_SNAP_CREATE_SKIP_QUIESCE, count=2)
 
 
 def test_a_write_through_librbd_is_not_acknowledged_before_older_direct_writes_have_left_a_snapshot(lab):

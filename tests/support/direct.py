@@ -1,7 +1,10 @@
 """For tests of the direct path: a disk that knows which path its I/O takes, and faults on direct connections alone."""
 
 import contextlib
+import ctypes
+import os
 import types
+from pathlib import Path
 
 import rbd
 
@@ -10,6 +13,7 @@ from .waiting import wait_for
 KIB, MIB = 1 << 10, 1 << 20
 BLOCK = 512
 OBJECT = 256 * KIB  # Small, so that little I/O covers many objects and boundaries.
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_ALL = 17, 0x4206, 0x4207, 0x40000000
 
 
 def create_image(lab, name, size=4 * MIB, **options):
@@ -101,6 +105,23 @@ def direct_traffic_held(gateway, replies=False):
         yield ports
     finally:
         gateway.on_node("nft", "delete table inet held")
+
+
+@contextlib.contextmanager
+def thread_frozen(gateway, name):
+    """Stops one thread of the target, which no signal can do."""
+    (thread,) = (
+        int(comm.parent.name)
+        for comm in Path(f"/proc/{gateway.target_pid}/task").glob("*/comm")
+        if comm.read_text().strip() == name
+    )
+    ptrace = ctypes.CDLL(None).ptrace
+    assert ptrace(PTRACE_SEIZE, thread, None, None) == ptrace(PTRACE_INTERRUPT, thread, None, None) == 0
+    os.waitpid(thread, WAIT_ALL)
+    try:
+        yield
+    finally:
+        ptrace(PTRACE_DETACH, thread, None, None)
 
 
 def start_held_write(disk, ports, offset, data):
