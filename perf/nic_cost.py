@@ -4,22 +4,19 @@ import argparse
 import contextlib
 import json
 import os
-import re
 import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 
-import psutil
+from datapath.processes import confine_ceph, cpu_s, initiator, profiling
 from support.card import NODE, Card
-from support.commands import lab_command, run
 from support.lab import Lab
 
 MIB = 1 << 20
 IMAGE_MIB = 256
 WARMUP_S = 1
-OUTPUT = Path("/lab/log/nic-initiator.out")
 # Pattern, size and depth.
 WORKLOADS = {
     "16k-randread": ("randread", 16384, 128),
@@ -50,10 +47,6 @@ class Reading:
     wall_s: float
 
 
-def _cpu_s(pids: list[int]) -> float:
-    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
-
-
 class Side:
     def __init__(self, name: str, card: Card, source: object, gateway_pids: list[int]) -> None:
         self.name, self.card, self._gateway_pids = name, card, gateway_pids
@@ -67,7 +60,7 @@ class Side:
         # The one reactor is the process's first thread.
         running_ns, queued_ns, _ = map(int, Path(f"/proc/{self.spdk_pid}/schedstat").read_text().split())
         io_bytes = counters["bytes_read"] + counters["bytes_written"]
-        spent = _cpu_s(self._pids), _cpu_s(self._gateway_pids), time.monotonic()
+        spent = cpu_s(self._pids), cpu_s(self._gateway_pids), time.monotonic()
         return Reading(io_bytes, busy_s, running_ns / 1e9, queued_ns / 1e9, *spent)
 
 
@@ -81,37 +74,17 @@ def _sample(before: Reading, after: Reading, request_bytes: int) -> Sample:
     return Sample(ios / spent.wall_s, *costs)
 
 
-def _profile(pid: int) -> None:
-    run("perf", "record", "-q", "-e", "cpu-clock", "-o", "/tmp/profile", "-p", pid, "sleep", 1)
-    report = run("perf", "report", "-q", "--stdio", "-i", "/tmp/profile", "--sort", "dso,symbol").stdout
-    print(*(line[:120].rstrip() for line in report.splitlines()[:30]), sep="\n", file=sys.stderr)
-
-
 def _measure(side: Side, workload: str, cpu: int, options: argparse.Namespace) -> Sample:
-    # The initiator spins, so it gets only the time that the OSD leaves on their core.
-    command = ["timeout", "-sKILL", str(options.seconds + 30), "chrt", "--idle", "0", "stdbuf", "-oL", "spdk_nvme_perf"]
     transport = f"trtype:VFIOUSER traddr:{side.folder} subnqn:nqn.2016-06.io.spdk:nic:{side.name}"
-    command += ["--no-huge", "-s", "256", "-r", transport, "-c", hex(1 << cpu)]
+    command = ["spdk_nvme_perf", "--no-huge", "-s", "256", "-r", transport, "-c", hex(1 << cpu)]
     for flag, value in zip("woqt", (*WORKLOADS[workload], WARMUP_S + options.seconds), strict=True):
         command += [f"-{flag}", str(value)]
-    OUTPUT.unlink(missing_ok=True)
-    os.mkfifo(OUTPUT)
-    lab_command("spawn", OUTPUT.stem, "sh", "-c", '"$@"; echo "exit status $?"', "sh", *command)
-    with OUTPUT.open() as initiator:
-        output = ""
-        while "Launching workers" not in output and (line := initiator.readline()):
-            output += line
+    with initiator(command, options.seconds, f"{workload} on {side.name}"):
         time.sleep(WARMUP_S - 0.2)
-        before = side.read()
-        _profile(side.spdk_pid) if options.profile else time.sleep(options.seconds)
-        after = side.read()
-        output += initiator.read()
-    if (
-        not output.endswith("exit status 0\n")
-        or "completed with error" in output
-        or not re.search("(?m)^Total", output)
-    ):
-        raise SystemExit(f"{workload} failed on {side.name}:\n{output[-3000:]}")
+        with profiling([side.spdk_pid]) if options.profile else contextlib.nullcontext():
+            before = side.read()
+            time.sleep(options.seconds)
+            after = side.read()
     return _sample(before, after, WORKLOADS[workload][1])
 
 
@@ -128,10 +101,7 @@ def _set_up(lab: Lab, card_cpu: int, other_cpus: list[int]) -> list[Side]:
     config = {"nic.poll_us": "", "spdk.tgt_cmd_extra_args": ""}  # The shipped defaults.
     ours = Card(lab, NODE).start(config, str(card_cpu))
     peer = Card(lab, NODE - 1).start(config | {"spdk.direct_path": False}, str(card_cpu))
-    for pid in lab_command("env", "--details")["processes"]:
-        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-            for thread in psutil.Process(int(pid)).threads():
-                os.sched_setaffinity(thread.id, other_cpus)
+    confine_ceph(other_cpus)
     export = lab.export(image="gateway")
     return [
         Side("librbd", peer, "librbd", []),

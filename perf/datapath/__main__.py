@@ -7,12 +7,11 @@ import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-import psutil
-from support.commands import lab_command
 from support.lab import Lab
 
 from . import report, sides
 from .measure import Method, applies, measure
+from .processes import confine_ceph
 from .workloads import SUITES, WORKLOADS, Workload
 
 
@@ -56,13 +55,6 @@ def _options() -> argparse.Namespace:
     return options
 
 
-def _confine_ceph(cpus: list[int]) -> None:
-    for pid in lab_command("env", "--details")["processes"]:
-        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-            for thread in psutil.Process(int(pid)).threads():
-                os.sched_setaffinity(thread.id, cpus)
-
-
 def _run_suite(lab: Lab, workloads: list[Workload], options: argparse.Namespace, cpus: list[int]) -> report.Results:
     own_cpus, other_cpus = cpus[: options.cores], cpus[options.cores :]
     lab.disturb_cluster()  # Each suite gets a new one, and so does whatever uses the lab next.
@@ -70,7 +62,7 @@ def _run_suite(lab: Lab, workloads: list[Workload], options: argparse.Namespace,
     lab.disturb_cluster()
     config = dict(setting.split("=", 1) for setting in options.set)
     started = [sides.start(lab, name, own_cpus, config) for name in options.sides]
-    _confine_ceph(other_cpus)
+    confine_ceph(other_cpus)
     method = Method(options.seconds, other_cpus[-1], options.profile)
     results: report.Results = {}
     for turn in range(options.rounds):

@@ -3,24 +3,18 @@
 import contextlib
 import json
 import os
-import re
 import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
-from support.commands import lab_command, run
 
+from .processes import cpu_s, initiator, profiling
 from .sides import TUNED_CLIENT, TUNED_PREFIX, Side, Target
 from .workloads import Workload
 
 WARMUP_S = 1
 READ_PERCENT = 70
-INITIATOR_OUTPUT = Path("/lab/log/initiator.out")
 
 
 @dataclass(frozen=True)
@@ -42,30 +36,13 @@ class Method:
     profile: bool
 
 
-def _cpu_s(pids: list[int]) -> float:
-    """User and system time of all threads, from each process's CPU clock (see clock_getcpuclockid)."""
-    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
-
-
-@contextlib.contextmanager
-def _profiling(pids: list[int]) -> Iterator[None]:
-    with tempfile.NamedTemporaryFile() as data:
-        command = ["perf", "record", "-q", "-e", "cpu-clock", "-o", data.name, "-p", ",".join(map(str, pids))]
-        with subprocess.Popen(command) as recorder:
-            yield
-            recorder.terminate()
-        for keys, lines in (("comm,dso", 12), ("dso,symbol", 45)):
-            report = run("perf", "report", "-q", "--stdio", "-i", data.name, "--sort", keys).stdout
-            print(*(line[:150].rstrip() for line in report.splitlines()[:lines]), "", sep="\n", file=sys.stderr)
-
-
 def _observe(pids: list[int], method: Method) -> tuple[float, int, float]:
     """Cores in use, threads and memory, from the end of the warm-up to just before the end of the run."""
     time.sleep(WARMUP_S)
-    with _profiling(pids) if method.profile else contextlib.nullcontext():
-        started, spent_s = time.monotonic(), _cpu_s(pids)
+    with profiling(pids) if method.profile else contextlib.nullcontext():
+        started, spent_s = time.monotonic(), cpu_s(pids)
         time.sleep(method.seconds - 0.1)
-        cores = (_cpu_s(pids) - spent_s) / (time.monotonic() - started)
+        cores = (cpu_s(pids) - spent_s) / (time.monotonic() - started)
         processes = [psutil.Process(pid) for pid in pids]
         memory_mib = sum(each.memory_info().rss for each in processes) / (1 << 20)
         return cores, sum(each.num_threads() for each in processes), memory_mib
@@ -88,23 +65,9 @@ def _through_target(side: Target, workload: Workload, method: Method) -> Sample:
     pids = list(side.gateway.processes())
     if workload.pattern == "idle":
         return Sample(0, *_observe(pids, method))
-    # The initiator spins, so it gets only the time that the OSD leaves on their core.
-    # That policy holds within one control group alone, so it runs in Ceph's container.
-    command = ["timeout", "-sKILL", str(method.seconds + 30), "chrt", "--idle", "0", "stdbuf", "-oL"]
-    command += _initiator(side, workload, method)
-    INITIATOR_OUTPUT.unlink(missing_ok=True)
-    os.mkfifo(INITIATOR_OUTPUT)
-    lab_command("spawn", INITIATOR_OUTPUT.stem, "sh", "-c", '"$@"; echo "exit status $?"', "sh", *command)
-    with INITIATOR_OUTPUT.open() as initiator:
-        output = ""
-        while "Launching workers" not in output and (line := initiator.readline()):
-            output += line
+    with initiator(_initiator(side, workload, method), method.seconds, f"{workload.name} on {side.name}") as load:
         usage = _observe(pids, method)
-        output += initiator.read()
-    total = re.search(r"^Total\s*:\s*([0-9.]+)", output, re.MULTILINE)
-    if not (output.endswith("exit status 0\n") and total and float(total[1])) or "completed with error" in output:
-        raise SystemExit(f"{workload.name} failed on {side.name}:\n{output[-3000:]}\n{side.gateway.logs()[-3000:]}")
-    return Sample(float(total[1]), *usage)
+    return Sample(load.iops, *usage)
 
 
 def _through_fio(side: Side, workload: Workload, method: Method) -> Sample:

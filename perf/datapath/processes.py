@@ -1,0 +1,67 @@
+"""Placing, loading and timing the lab's processes."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from support.commands import lab_command, run
+
+_OUTPUT = Path("/lab/log/initiator.out")
+
+
+def cpu_s(pids: list[int]) -> float:
+    """User and system time of all threads, from each process's CPU clock (see clock_getcpuclockid)."""
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+
+def confine_ceph(cpus: list[int]) -> None:
+    for pid in lab_command("env", "--details")["processes"]:
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            for thread in psutil.Process(int(pid)).threads():
+                os.sched_setaffinity(thread.id, cpus)
+
+
+@contextlib.contextmanager
+def profiling(pids: list[int]) -> Iterator[None]:
+    with tempfile.NamedTemporaryFile() as data:
+        command = ["perf", "record", "-q", "-e", "cpu-clock", "-o", data.name, "-p", ",".join(map(str, pids))]
+        with subprocess.Popen(command) as recorder:
+            yield
+            recorder.terminate()
+        for keys, lines in (("comm,dso", 12), ("dso,symbol", 45)):
+            report = run("perf", "report", "-q", "--stdio", "-i", data.name, "--sort", keys).stdout
+            print(*(line[:150].rstrip() for line in report.splitlines()[:lines]), "", sep="\n", file=sys.stderr)
+
+
+@dataclass
+class Load:
+    iops: float = 0  # Known once it has ended.
+
+
+@contextlib.contextmanager
+def initiator(command: list[str], seconds: int, what: str) -> Iterator[Load]:
+    """Enters when its I/O begins, and leaves when it has ended. Any I/O error ends the benchmark."""
+    # It spins, so it gets only the time that the OSD leaves on their core.
+    # That policy holds within one control group alone, so it runs in Ceph's container.
+    prefix = ["timeout", "-sKILL", str(seconds + 30), "chrt", "--idle", "0", "stdbuf", "-oL"]
+    _OUTPUT.unlink(missing_ok=True)
+    os.mkfifo(_OUTPUT)
+    lab_command("spawn", _OUTPUT.stem, "sh", "-c", '"$@"; echo "exit status $?"', "sh", *prefix, *command)
+    load, output = Load(), ""
+    with _OUTPUT.open() as stream:
+        while "Launching workers" not in output and (line := stream.readline()):
+            output += line
+        yield load
+        output += stream.read()
+    total = re.search(r"^Total\s*:\s*([0-9.]+)", output, re.MULTILINE)
+    if not (output.endswith("exit status 0\n") and total and float(total[1])) or "completed with error" in output:
+        raise SystemExit(f"{what} failed:\n{output[-3000:]}")
+    load.iops = float(total[1])
