@@ -9,6 +9,7 @@ import rados
 from support.differential import run_differential
 from support.direct import BLOCK, Disk, assert_stays_on_librbd, create_image
 from support.gateway import Gateway
+from support.lab import CLIENT_OPTIONS
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.lab(gateways=0)
@@ -28,9 +29,7 @@ def use_cluster(lab, monkeypatch):
         wait_for(lambda: (folder / "ready").exists() or not node.running, "the other cluster", 120)
         assert node.running, node.logs()
         monkeypatch.setenv("CEPH_CONF", str(folder / "ceph.conf"))
-        client = lab.cleanups.enter_context(
-            rados.Rados(conffile=str(folder / "ceph.conf"), conf={"rbd_cache": "false"})
-        )
+        client = lab.cleanups.enter_context(rados.Rados(conffile=str(folder / "ceph.conf"), conf=CLIENT_OPTIONS))
         monkeypatch.setattr(lab, "ioctx", lab.cleanups.enter_context(client.open_ioctx(lab.pool)))
         lab.cleanups.callback(lab.add_gateway({"ceph.config_file": folder / "ceph.conf"}).kill)
         return (folder / "ready").read_text().split()[2]

@@ -50,6 +50,8 @@ class Cluster:
         self.group = config.gateway.group
         with ceph_errors(f"connect as client.{config.ceph.id} with {config.ceph.config_file}"):
             options = {"ms_async_op_threads": "1", "rbd_cache": "false", "admin_socket": ""}
+            # With a second thread, closing an image just after opening it can free it under the first one.
+            options["librados_thread_count"] = "1"
             self.rados = rados.Rados(conffile=config.ceph.config_file, rados_id=config.ceph.id, conf=options)
             self.rados.connect()
         with ceph_errors(f"open pool {self.pool!r}"):

@@ -20,6 +20,8 @@ from .waiting import wait_for
 MIB = 1 << 20
 DISTURBED = Path("/lab/ceph/disturbed")  # Goes with the cluster.
 QUERIES = {"ls", "dump", "stat", "status", "show", "get", "df", "-s", "listeners", "health", "map", "tree", "fsid"}
+# With more threads, librbd can crash when an image is closed just after it was opened.
+CLIENT_OPTIONS = {"rbd_cache": "false", "librados_thread_count": "1"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Lab:
         self._serial = itertools.count(1)
 
     def _connect(self):
-        self.rados = rados.Rados(conffile="/etc/ceph/ceph.conf", conf={"rbd_cache": "false"})
+        self.rados = rados.Rados(conffile="/etc/ceph/ceph.conf", conf=CLIENT_OPTIONS)
         self.rados.connect()
         self.ioctx = self.rados.open_ioctx(self.pool)
 
