@@ -1,9 +1,11 @@
 """What management calls do to a host, beyond the scenario in test_upstream_clients.py."""
 
 import errno
+import os
+import signal
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -157,6 +159,22 @@ def test_ipv6_and_wildcard_listeners_carry_io(lab, traddr):
     assert gateway.raw.delete_listener(**listener).status == errno.ENOTEMPTY
     gateway.api.delete_listener(**listener, force=True)
     assert not admits(address, export.nqn, 4440)
+
+
+@pytest.mark.lab(gateways=2)
+def test_a_listener_for_a_peers_new_subsystem_is_acknowledged_only_once_it_listens(lab):
+    slow = lab.gateways[1]
+    target = slow.target_pid
+    with ThreadPoolExecutor(1) as pool:
+        os.kill(target, signal.SIGSTOP)
+        try:
+            nqn = lab.subsystem(gateways=[])
+            added = pool.submit(slow.api.create_listener, nqn=nqn, host_name=slow.host, traddr=slow.addr, trsvcid=4420)
+            assert not wait([added], timeout=0.3).done
+        finally:
+            os.kill(target, signal.SIGCONT)
+        added.result()
+    assert admits(slow.addr, nqn)
 
 
 def test_a_removed_host_loses_its_connections_unless_they_are_kept(lab, wait_for):

@@ -59,6 +59,8 @@ class Reconciler:
         """Waits for a committed change to be applied here. Returns the first failure; raises TimeoutError."""
         jobs = list(self._jobs_for(change))
         async with asyncio.timeout(timeout_sec):
+            # A peer's subsystem may still be in the making here, and starts its contents' jobs when it is ready.
+            await self.jobs.wait({self.subsystems.job(record.subsystem_nqn) for record in change.put})
             await self.jobs.wait(jobs)
         # A new target will apply everything, so the loss of this one is no failure of the change.
         failures = (self.jobs.failures.get(job) for job in jobs)
