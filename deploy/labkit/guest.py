@@ -29,9 +29,9 @@ def _boot() -> None:
     )
     share = "local,security_model=none,multidevs=remap"
     options = [
-        "-accel tcg -cpu max -m 2G -nodefaults -display none -no-reboot -serial file:/lab/log/guest.log",
+        "-accel tcg -cpu max -m 4G -nodefaults -display none -no-reboot -serial file:/lab/log/guest.log",
         # Shared memory and QMP let a test plug in a vfio-user or vhost-user disk.
-        "-object memory-backend-memfd,id=ram,size=2G,share=on -machine memory-backend=ram",
+        "-object memory-backend-memfd,id=ram,size=4G,share=on -machine memory-backend=ram",
         "-qmp unix:/lab/guest.qmp,server=on,wait=off",
         "-kernel /usr/local/lib/guest/vmlinuz -initrd /usr/local/lib/guest/initrd",
         f"-virtfs {share},path=/,mount_tag=image,readonly=on -virtfs {share},path=/lab,mount_tag=lab",

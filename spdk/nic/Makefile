@@ -11,6 +11,7 @@ nic: $(BUILD)/nic_tgt
 
 $(BUILD)/nic_tgt: $(NIC_OBJECTS) $(SHARED_OBJECTS) $(PATCHED_SOURCES:%=$(PATCHED)/%.o) $(BUILD)/nvmf.a
 	$(CXX) $(COMMON_FLAGS) $(LDFLAGS) -Wl,-z,relro,-z,now,-z,noexecstack -o $@ $^ \
+		-Wl,--wrap=spdk_mem_register,--wrap=spdk_mem_unregister \
 		-Wl,--no-as-needed $(LDLIBS) -Wl,--as-needed \
 		-Wl,--whole-archive,-Bstatic $(NIC_MODULES:%=-lspdk_%) $(SPDK_LIBS) -Wl,--no-whole-archive,-Bdynamic \
 		$(SYSTEM_LIBS)

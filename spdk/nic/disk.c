@@ -160,7 +160,7 @@ static int take_after(struct disk *disk, struct spdk_bdev *base, uint64_t offset
     return 0;
 }
 
-int disk_create(const char *name, const char *base_name, uint64_t offset_bytes)
+int disk_create(const char *name, const char *base_name, uint64_t offset_bytes, bool rdma)
 {
     struct disk *disk = calloc(1, sizeof(*disk));
     struct spdk_bdev_desc *base;
@@ -170,6 +170,7 @@ int disk_create(const char *name, const char *base_name, uint64_t offset_bytes)
     spdk_io_device_register(disk, create_channel, destroy_channel, sizeof(struct disk_channel), name);
     disk->bdev.name = strdup(name);
     disk->base_name = strdup(base_name);
+    disk->base_uses_rdma = rdma;
     int rc = disk->bdev.name && disk->base_name ? open_base(disk, &base) : -ENOMEM;
     if (rc == 0) {
         disk->base = base;

@@ -15,7 +15,7 @@ struct disk {
     /* Fixed. */
     char *base_name;
     uint64_t offset_blocks;
-    bool base_is_remote, needs_whole_blocks, needs_stable_writes;
+    bool base_is_remote, base_uses_rdma, needs_whole_blocks, needs_stable_writes;
 
     /* Read by reactors. */
     _Atomic(struct spdk_bdev_desc *) base; /* NULL while it is absent */
@@ -42,7 +42,7 @@ struct disk_channel {
 };
 
 /* disk.c, on the app thread. */
-int disk_create(const char *name, const char *base_name, uint64_t offset_bytes);
+int disk_create(const char *name, const char *base_name, uint64_t offset_bytes, bool rdma);
 /* Fails the I/O that waits. */
 int disk_delete(const char *name, spdk_bdev_unregister_cb done, void *arg);
 

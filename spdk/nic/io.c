@@ -29,16 +29,17 @@ static bool splits_a_block(const struct spdk_bdev_io *io)
     return false;
 }
 
-/* Makes a private buffer if the base cannot work on the host's. A read's may be the target of RDMA. */
+/* Makes a private buffer if the base cannot work on the host's. */
 static int prepare_copy(struct disk *disk, struct spdk_bdev_io *io)
 {
     struct iovec *copy = &state_of(io)->copy;
     bool write = io->type == SPDK_BDEV_IO_TYPE_WRITE;
 
-    if (!(write && disk->needs_stable_writes) && !(disk->needs_whole_blocks && splits_a_block(io)))
+    if (!disk->base_uses_rdma && !(write && disk->needs_stable_writes) &&
+        !(disk->needs_whole_blocks && splits_a_block(io)))
         return 0;
     copy->iov_len = io->u.bdev.num_blocks * io->bdev->blocklen;
-    copy->iov_base = write ? malloc(copy->iov_len) : spdk_dma_malloc(copy->iov_len, 0, NULL);
+    copy->iov_base = disk->base_uses_rdma ? spdk_dma_malloc(copy->iov_len, 0, NULL) : malloc(copy->iov_len);
     if (!copy->iov_base)
         return -ENOMEM;
     if (write)
@@ -50,13 +51,11 @@ static void finish_copy(struct spdk_bdev_io *io, bool success)
 {
     struct iovec *copy = &state_of(io)->copy;
 
-    if (io->type == SPDK_BDEV_IO_TYPE_WRITE) {
-        free(copy->iov_base);
-    } else if (copy->iov_base) {
-        if (success)
-            spdk_copy_buf_to_iovs(io->u.bdev.iovs, io->u.bdev.iovcnt, copy->iov_base, copy->iov_len);
-        spdk_dma_free(copy->iov_base);
-    }
+    if (!copy->iov_base)
+        return;
+    if (success && io->type == SPDK_BDEV_IO_TYPE_READ)
+        spdk_copy_buf_to_iovs(io->u.bdev.iovs, io->u.bdev.iovcnt, copy->iov_base, copy->iov_len);
+    (channel_of(io)->disk->base_uses_rdma ? spdk_dma_free : free)(copy->iov_base);
     copy->iov_base = NULL;
 }
 

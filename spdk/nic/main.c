@@ -9,6 +9,23 @@
 
 static long g_poll_us;
 
+/*
+ * The front ends register a host's memory for DMA, rounded out to 2 MiB. RDMA devices refuse that unless it lies on
+ * huge pages, and then no RDMA path can connect. The linker sends those calls here, and disks copy for RDMA instead.
+ */
+int __wrap_spdk_mem_register(void *address, size_t length);
+int __wrap_spdk_mem_unregister(void *address, size_t length);
+
+int __wrap_spdk_mem_register(void *address, size_t length)
+{
+    return 0;
+}
+
+int __wrap_spdk_mem_unregister(void *address, size_t length)
+{
+    return 0;
+}
+
 static void usage(void)
 {
     printf(" -S <folder>               where to make vhost-user sockets\n");

@@ -14,6 +14,7 @@
 struct params {
     char *name, *base, *label;
     uint64_t offset_bytes;
+    bool rdma;
 };
 
 static void free_params(struct params *p)
@@ -37,11 +38,12 @@ static void rpc_create(struct spdk_jsonrpc_request *request, const struct spdk_j
         RPC_REQUIRED(struct params, name, spdk_json_decode_string),
         RPC_REQUIRED(struct params, base, spdk_json_decode_string),
         RPC_OPTIONAL(struct params, offset_bytes, spdk_json_decode_uint64),
+        RPC_OPTIONAL(struct params, rdma, spdk_json_decode_bool),
     };
     struct params p = {0};
 
     if (rpc_decode(request, params, decoders, &p))
-        reply(request, disk_create(p.name, p.base, p.offset_bytes));
+        reply(request, disk_create(p.name, p.base, p.offset_bytes, p.rdma));
     free_params(&p);
 }
 SPDK_RPC_REGISTER("nic_disk_create", rpc_create, SPDK_RPC_RUNTIME)
