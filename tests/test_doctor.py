@@ -1,6 +1,7 @@
 """Each of the doctor's findings that the lab can provoke."""
 
 import contextlib
+import os
 import subprocess
 
 import pytest
@@ -55,3 +56,18 @@ def test_exhausted_buffers(lab):
     lab.connect(export).write(export.nsid, 0, b"x" * 512)
     with flooded(lab.gateway, export, 1 << 20):
         wait_for(lambda: "exhausted-buffers" in findings(lab.gateway))
+
+
+@pytest.mark.long
+@pytest.mark.lab(gateways=0)
+def test_a_saturated_reactor_and_a_starved_ceph_thread(lab):
+    """librbd answers reads of absent objects itself, so the gateway's one CPU is the limit and not the lab's OSD."""
+    gateway = lab.add_gateway({"spdk.direct_path": False}, cpus="0")
+    export = lab.export(1 << 30)
+    lab.connect(export).write(export.nsid, 0, b"x" * 512)
+    with flooded(gateway, export, 512):
+        wait_for(lambda: "saturated-reactor" in findings(gateway))
+        for thread in gateway.target_threads("io_context_pool"):
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        wait_for(lambda: "saturated-ceph-thread" in findings(gateway))
+    wait_for(lambda: not any(kind.startswith("saturated") for kind in findings(gateway)))

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import types
-from pathlib import Path
 
 import rbd
 
@@ -110,11 +109,7 @@ def direct_traffic_held(gateway, replies=False):
 @contextlib.contextmanager
 def thread_frozen(gateway, name):
     """Stops one thread of the target, which no signal can do."""
-    (thread,) = (
-        int(comm.parent.name)
-        for comm in Path(f"/proc/{gateway.target_pid}/task").glob("*/comm")
-        if comm.read_text().strip() == name
-    )
+    (thread,) = gateway.target_threads(name)
     ptrace = ctypes.CDLL(None).ptrace
     assert ptrace(PTRACE_SEIZE, thread, None, None) == ptrace(PTRACE_INTERRUPT, thread, None, None) == 0
     os.waitpid(thread, WAIT_ALL)

@@ -161,6 +161,10 @@ class Gateway:
     def target_pid(self):
         return next((pid for pid, line in self.processes().items() if line and line[0].endswith("nvmf_tgt")), None)
 
+    def target_threads(self, name) -> list[int]:
+        names = Path(f"/proc/{self.target_pid}/task").glob("*/comm")
+        return [int(each.parent.name) for each in names if each.read_text().strip() == name]
+
     def on_node(self, *command, **options):
         """Runs a program, such as ip or tc, in its network namespace. The devices are hosts0 and ceph0."""
         return run("nsenter", f"--net={self._details()['netns']}", *command, **options)

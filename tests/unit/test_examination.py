@@ -1,9 +1,4 @@
-"""The doctor's findings that need what the lab lacks: NUMA, an IOMMU, Arm, or OSDs that can saturate a gateway."""
-
-import subprocess
-import time
-
-import pytest
+"""The doctor's findings that need what the lab lacks: NUMA, an IOMMU, Arm or a debug build."""
 
 from control.target import examination
 
@@ -33,26 +28,6 @@ def test_a_translating_iommu(tmp_path):
     sysfs = machine(tmp_path, {f"class/net/{card}/device/iommu_group/type": mode for card, mode in modes.items()})
     assert kinds(examination.iommu(sysfs, ["quick", "absent"])) == []
     assert kinds(examination.iommu(sysfs, ["slow"])) == ["iommu"]
-
-
-@pytest.mark.parametrize(
-    ("name", "work", "expected"),
-    [
-        ("reactor_0", "while :; do :; done", ["saturated-reactor"]),
-        ("msgr-worker-0", "while :; do :; done", ["saturated-ceph-thread"]),
-        ("reactor_0", "read -r line", []),
-    ],
-)
-def test_a_thread_that_never_rests(name, work, expected):
-    script = f"printf {name} >/proc/$$/comm; echo; {work}"
-    with subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        before, began = examination.runnable_seconds(process.pid), time.monotonic()
-        with pytest.raises(subprocess.TimeoutExpired):
-            process.wait(2)
-        after, elapsed = examination.runnable_seconds(process.pid), time.monotonic() - began
-        process.kill()
-    assert kinds(examination.saturation({each: (after[each] - before[each]) / elapsed for each in after})) == expected
 
 
 def test_slow_builds():
