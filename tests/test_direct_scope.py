@@ -31,6 +31,7 @@ def test_writes_with_digests_go_direct_however_they_are_cut(lab):
     lab.rbd("create", "--size=16M", "image")
     disk, generator = Disk(lab, "image", {"digests": True, "timeout_s": 10}), random.Random(2)
     disk.write_until_direct(DATA, 0, 4 * MIB)
+    disk.host.queues[1].max_data = 64 * KIB
     in_capsule, one_pdu, many_pdus, two_objects = (0, BLOCK), (0, 64 * KIB), (0, MIB), (4 * MIB - BLOCK, 4 * KIB)
     for offset, length in [in_capsule, one_pdu, many_pdus, two_objects] * 2:
         data = generator.randbytes(length)

@@ -1,27 +1,14 @@
 """Each of the doctor's findings that the lab can provoke."""
 
-import contextlib
 import os
-import subprocess
 
 import pytest
+from support.load import flooded
 from support.waiting import wait_for
 
 
 def findings(gateway):
     return {finding.kind: finding for finding in gateway.api.diagnose().findings}
-
-
-@contextlib.contextmanager
-def flooded(gateway, export, size):
-    address = f"trtype:TCP adrfam:IPv4 traddr:{gateway.addr} trsvcid:4420 subnqn:{export.nqn}"
-    load = ["-q", "128", "-P", "4", "-o", str(size), "-w", "randread", "-t", "120", "-c", "0x2", "-r", address]
-    initiator = subprocess.Popen(["spdk_nvme_perf", "--no-huge", "-s", "512", *load], stdout=subprocess.DEVNULL)
-    try:
-        yield
-    finally:
-        initiator.kill()
-        initiator.wait()
 
 
 @pytest.mark.lab(gateways=2)

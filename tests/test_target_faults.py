@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import rbd
+from support.load import flooded
 from support.nvme import Admin, Command, Io, Status
 from support.spdk import SpdkError
 
@@ -203,6 +204,22 @@ def test_idle_namespaces_with_limits_cost_nothing_and_stay_limited(lab, wait_for
         for _ in range(9):
             host.write(nsid, 0, bytes(MIB // 8))
         assert time.monotonic() - started > 0.45
+
+
+@pytest.mark.lab(gateways=0)
+@pytest.mark.parametrize(("config", "expected"), [({}, True), ({"spdk.max_batch_delay_us": 0}, False)])
+def test_a_busy_reactor_leaves_gaps_unless_told_not_to(lab, wait_for, config, expected):
+    gateway = lab.add_gateway(config, cpus="0")
+    export, (reactor,) = lab.export(), gateway.target_threads("reactor_0")
+
+    def reads():
+        return gateway.api.namespace_get_io_stats(subsystem_nqn=export.nqn, nsid=export.nsid).num_read_ops
+
+    with flooded(gateway, export, 4096):
+        wait_for(reads)
+        waits, enough = set(), reads() + 20_000
+        wait_for(lambda: waits.add(Path(f"/proc/{reactor}/wchan").read_text()) or reads() > enough, interval_s=0.001)
+    assert any("nanosleep" in place for place in waits) == expected
 
 
 def test_an_idle_host_with_digests_costs_nothing(lab, wait_for):

@@ -68,7 +68,8 @@ mgr_module_path = /lab/ceph/no-modules
 osd_data = /lab/ceph/osd$id
 osd_class_dir = {libraries}/rados-classes
 osd_objectstore = {store}
-memstore_device_bytes = 16G
+# It counts the holes in objects too.
+memstore_device_bytes = 1T
 memstore_page_set = true
 bluestore_block_size = 20G
 osd_memory_target = 1G

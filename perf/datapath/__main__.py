@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Callable, Collection
@@ -65,6 +66,10 @@ def _run_suite(lab: Lab, workloads: list[Workload], options: argparse.Namespace,
     confine_ceph(other_cpus)
     method = Method(options.seconds, other_cpus[-1], options.profile)
     results: report.Results = {}
+    # The OSD's first use of new memory is slow, and would count against whichever side came first.
+    for workload, side in itertools.product(workloads, started):
+        if workload.layout.single_use and applies(side, workload):
+            measure(side, workload, method)
     for turn in range(options.rounds):
         first = turn % len(started)
         for workload in workloads:

@@ -28,12 +28,12 @@ class Layout:
             if not self.cloned:
                 _create_image(ioctx, name, size, self.filled)
                 continue
-            if "parent" not in rbd.RBD().list(ioctx):
-                _create_image(ioctx, "parent", size, filled=True)
-                with rbd.Image(ioctx, "parent") as parent:
-                    parent.create_snap("base")
-                    parent.protect_snap("base")
-            rbd.RBD().clone(ioctx, "parent", "base", ioctx, name)
+            if (parent := f"parent-{size}") not in rbd.RBD().list(ioctx):
+                _create_image(ioctx, parent, size, filled=True)
+                with rbd.Image(ioctx, parent) as image:
+                    image.create_snap("base")
+                    image.protect_snap("base")
+            rbd.RBD().clone(ioctx, parent, "base", ioctx, name)
         return names
 
 
@@ -59,6 +59,9 @@ def _finish(write: rbd.Completion) -> None:
 
 
 FILLED = Layout("filled")
+# Large enough that most of a run's writes are the first to their object.
+EMPTY = Layout("empty", total_bytes=100 * GIB, filled=False, single_use=True)
+NEW_CLONE = Layout("copy", total_bytes=4 * GIB, cloned=True, single_use=True)
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,9 @@ SUITES = {
         Workload("16k-randwrite-qd1", "randwrite", 16 * KIB, 1),
         Workload("16k-randread-digests", "randread", 16 * KIB, digests=True),
         Workload("16k-randwrite-digests", "randwrite", 16 * KIB, digests=True),
-        Workload("4k-randwrite-empty", "randwrite", 4 * KIB, layout=Layout("empty", 1, 20 * GIB, False, False, True)),
+        Workload("4k-randwrite-empty", "randwrite", 4 * KIB, layout=EMPTY),
         Workload("4k-randread-clone", "randread", 4 * KIB, layout=Layout("clone", cloned=True)),
-        Workload("4k-randwrite-clone", "randwrite", 4 * KIB, layout=Layout("copy", cloned=True, single_use=True)),
+        Workload("4k-randwrite-clone", "randwrite", 4 * KIB, layout=NEW_CLONE),
     ],
     "images": [
         Workload(f"4k-{pattern}-{count}-images", pattern, 4 * KIB, layout=Layout(f"of{count}", count), one_queue=True)

@@ -82,7 +82,7 @@ static int gate(struct spdk_nvmf_request *req, struct spdk_nvmf_ns *ns)
 {
     const struct rbd_image *image = rbd_image_of(ns->bdev);
 
-    pacing_note_command(req->qpair->group);
+    pacing_note_command(req);
     /* The first of a fused pair does nothing until the second arrives. */
     if (!image || req->cmd->nvme_cmd.fuse == SPDK_NVME_CMD_FUSE_FIRST)
         return PROCEED;

@@ -1,28 +1,36 @@
 #include "nvmf/pacing.h"
 
 #include "nvmf/subsystem.h"
+#include "util/rpc.h"
 
 #include "spdk_internal/event.h"
 
+#include <stdatomic.h>
 #include <sys/prctl.h>
 
 #define NS_PER_SEC 1000000000ULL
 #define SAMPLE_NS 10000000
 #define MIN_DEPTH 16
-#define ROUNDS_PER_LATENCY 32
+#define ROUNDS_PER_LATENCY 16
+#define FULL_BATCH 16 /* a larger one saves next to nothing */
 #define MIN_ROUND_NS 20000
-#define MAX_ROUND_NS 100000
+/* Large writes arrive over many rounds, and every gap would hold them up. */
+#define MAX_MEAN_WRITE_BYTES (128 * 1024)
+
+static _Atomic uint64_t g_max_round_ns;
 
 static __thread struct {
     struct spdk_nvmf_poll_group *group; /* NULL unless it had a command since the last sample */
-    uint64_t commands, sampled_ns;
+    uint64_t commands, written_bytes, sampled_ns;
     uint64_t round_ns, round_began_ns;
 } t_pace;
 
-void pacing_note_command(struct spdk_nvmf_poll_group *group)
+void pacing_note_command(const struct spdk_nvmf_request *request)
 {
-    t_pace.group = group;
+    t_pace.group = request->qpair->group;
     t_pace.commands++;
+    if (request->xfer == SPDK_NVME_DATA_HOST_TO_CONTROLLER)
+        t_pace.written_bytes += request->length;
 }
 
 static uint64_t commands_in_flight(const struct spdk_nvmf_poll_group *group)
@@ -39,12 +47,13 @@ static void sample(uint64_t now_ns)
 {
     uint64_t elapsed_ns = now_ns - t_pace.sampled_ns;
     uint64_t depth = t_pace.group ? commands_in_flight(t_pace.group) : 0;
+    bool pays = depth >= MIN_DEPTH && t_pace.written_bytes <= t_pace.commands * MAX_MEAN_WRITE_BYTES;
     /* Little's law. */
-    uint64_t latency_ns = depth >= MIN_DEPTH ? depth * elapsed_ns / t_pace.commands : 0;
+    uint64_t latency_ns = pays ? depth * elapsed_ns / t_pace.commands : 0;
 
-    t_pace.round_ns = spdk_min(latency_ns / ROUNDS_PER_LATENCY, MAX_ROUND_NS);
+    t_pace.round_ns = spdk_min(latency_ns / spdk_max(ROUNDS_PER_LATENCY, depth / FULL_BATCH), g_max_round_ns);
     t_pace.group = NULL;
-    t_pace.commands = 0;
+    t_pace.commands = t_pace.written_bytes = 0;
     t_pace.sampled_ns = now_ns;
 }
 
@@ -63,6 +72,18 @@ static void before_wait(void)
     }
     t_pace.round_began_ns = now_ns;
 }
+
+static void rpc_set_pacing(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    static const struct spdk_json_object_decoder decoders[] = {{"max_delay_us", 0, spdk_json_decode_uint32}};
+    uint32_t max_delay_us;
+
+    if (rpc_decode(request, params, decoders, &max_delay_us)) {
+        g_max_round_ns = max_delay_us * UINT64_C(1000);
+        spdk_jsonrpc_send_bool_response(request, true);
+    }
+}
+SPDK_RPC_REGISTER("gateway_set_pacing", rpc_set_pacing, SPDK_RPC_RUNTIME)
 
 static __attribute__((constructor)) void install(void)
 {

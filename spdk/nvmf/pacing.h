@@ -4,7 +4,7 @@
  */
 #pragma once
 
-struct spdk_nvmf_poll_group;
+struct spdk_nvmf_request;
 
-/* On the group's reactor, for each command. */
-void pacing_note_command(struct spdk_nvmf_poll_group *group);
+/* On its reactor, for each command. */
+void pacing_note_command(const struct spdk_nvmf_request *request);

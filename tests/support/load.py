@@ -1,7 +1,8 @@
-"""Checked I/O in the background, while a test changes things."""
+"""I/O in the background, while a test changes things."""
 
 import contextlib
 import itertools
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,3 +29,15 @@ def verified_io(host, *nsids):
             stop.set()
     for worker in workers:
         worker.result()
+
+
+@contextlib.contextmanager
+def flooded(gateway, export, size):
+    address = f"trtype:TCP adrfam:IPv4 traddr:{gateway.addr} trsvcid:4420 subnqn:{export.nqn}"
+    load = ["-q", "128", "-P", "4", "-o", str(size), "-w", "randread", "-t", "120", "-c", "0x2", "-r", address]
+    initiator = subprocess.Popen(["spdk_nvme_perf", "--no-huge", "-s", "512", *load], stdout=subprocess.DEVNULL)
+    try:
+        yield
+    finally:
+        initiator.kill()
+        initiator.wait()

@@ -57,7 +57,7 @@ class QueuePair:
 
     def _negotiate(self, digests: int) -> None:
         self._socket.sendall(struct.pack("<4BIHBBI112x", Pdu.CONNECTION_REQUEST, 0, 128, 0, 128, 0, 0, digests, 0))
-        kind, self._digests, self._max_data = struct.unpack_from("<B10xBI", self._read(128))
+        kind, self._digests, self.max_data = struct.unpack_from("<B10xBI", self._read(128))
         if kind != Pdu.CONNECTION_RESPONSE or self._digests != digests:
             raise ConnectionError(f"the target answered with PDU type {kind} and digests {self._digests}")
 
@@ -125,8 +125,8 @@ class QueuePair:
         identifier, tag, offset, count = struct.unpack_from("<HHII", pdu, 8)
         command, buffer, _ = self._pending[identifier]
         if kind == Pdu.READY_TO_TRANSFER:
-            for start in range(offset, offset + count, self._max_data):
-                end = min(start + self._max_data, offset + count)
+            for start in range(offset, offset + count, self.max_data):
+                end = min(start + self.max_data, offset + count)
                 header = struct.pack("<HHII4x", identifier, tag, start, end - start)
                 last = LAST_PDU if end == offset + count else 0
                 self._outgoing.put(self._frame(Pdu.DATA_TO_CONTROLLER, header, command.data[start:end], last))
