@@ -1,14 +1,17 @@
-"""The arm64 image, and the amd64 one on an x86-64-v2 processor, each beside a native gateway. See tests/arm/run."""
+"""The arm64 images, and the amd64 one on an x86-64-v2 processor, each beside a native gateway. See tests/arm/run."""
 
 import os
 from pathlib import Path
 
 import pytest
+from support.card import Card
+from support.gateway import Gateway
 from support.writer import Writer
 
 pytestmark = pytest.mark.long
 
 MACHINES = {"emulated-arm": 183, "emulated-nehalem": 62}  # ELF's numbers.
+PYTHON = ["/emulator", "/opt/nvmeof/bin/python3"]
 
 
 @pytest.mark.parametrize("image", MACHINES)
@@ -44,3 +47,31 @@ def test_an_emulated_gateway_serves_and_fails_over_with_a_native_one(lab, wait_f
         assert host.read(other.nsid, 0, 2048) == large
     assert host.completed[emulated.addr] and host.completed[native.addr]
     assert lab.image_bytes(export.image)[8 << 20 : 9 << 20] == large
+
+
+def test_the_arm64_command_line_manages_a_gateway(lab, wait_for):
+    nqn, command = "nqn.2016-06.io.spdk:from-arm", [*PYTHON, "/opt/nvmeof/bin/nvmeof-cli"]
+    command += ["--server-address", lab.gateway.addr, "subsystem", "add", "-n", nqn]
+    Gateway(1).start({}, image="emulated-arm-cli", command=command)
+    wait_for(lambda: [each.nqn for each in lab.gateway.api.list_subsystems().subsystems] == [nqn], timeout_s=180)
+
+
+def test_the_arm64_agent_presents_gateway_encrypted_and_rbd_volumes(lab):
+    command = [*PYTHON, "/opt/nvmeof/bin/nvmeof-nic", "-c", "/src/ceph-nvmeof.conf"]
+    card = Card(lab).start({"nic.tgt_path": "/emulated-target"}, image="emulated-arm-nic", command=command)
+    plain, secret, data = lab.export(), lab.export(), os.urandom(1 << 20)
+    lab.rbd("create", "--size=16M", "local")
+    card.attach("plain", plain)
+    card.attach("secret", secret, "--key-file", card.key("key", os.urandom(64)), "--init-encryption")
+    card.attach("local", "local")
+    for name in ("plain", "secret", "local"):
+        disk = card.disk(name)
+        disk.write(0, data)
+        assert disk.read(0, len(data)) == data
+    assert lab.image_bytes(plain.image).startswith(data) and lab.image_bytes("local").startswith(data)
+
+    # What Arm's cipher code wrote, x86's has to read.
+    card.power_off()
+    card.start().wait_state("secret")
+    assert card.disk("secret").read(0, len(data)) == data
+    assert data[:64] not in lab.image_bytes(secret.image)
