@@ -149,3 +149,14 @@ def test_top_status_and_drain_cover_the_whole_group(lab, wait_for):
     second.kill()
     wait_for(lambda: "DEGRADED" in first.cli("status").stdout)
     assert "not counted: client.nvmeof.gw1" in first.cli("top", "--interval=1").stdout
+
+
+def test_an_error_points_to_the_list_of_nqns_only_if_the_nqn_is_the_trouble(lab):
+    export = lab.export()
+
+    def refusal(nqn):
+        move = ("namespace", "change_location", "-n", nqn, "--nsid", export.nsid, "--location", "east")
+        return lab.gateway.cli(*move, check=False).stderr
+
+    assert "`namespace list`" in refusal(export.nqn + "-mistyped")
+    assert refusal(export.nqn) == "No gateway is at location 'east'\n"

@@ -71,7 +71,7 @@ class Action:
         if not out.is_text:
             out.message(reply)
         elif reply.status:
-            out.error(reply.error_message + self._hint(reply.status, values))
+            out.error(reply.error_message + self._hint(reply.status, reply.error_message, values))
         else:
             if isinstance(self.show, str):
                 out.line(self.show.format(**values, reply=reply) + ": Successful")
@@ -81,9 +81,9 @@ class Action:
                 out.warning(reply.error_message)
         return int(reply.status)
 
-    def _hint(self, status: int, values: dict[str, Any]) -> str:
+    def _hint(self, status: int, message: str, values: dict[str, Any]) -> str:
         hints = {errno.E2BIG: "`gateway info` and `subsystem list` show the limits."}
-        if values.get("subsystem"):
+        if values.get("subsystem") and values["subsystem"] in message:
             where = (
                 "`namespace list` shows each NQN and NSID" if values.get("nsid") else "`subsystem list` shows each NQN"
             )
