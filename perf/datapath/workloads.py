@@ -93,11 +93,14 @@ SUITES = {
         *_both("4k", 4 * KIB, order=""),
         Workload("4k-70-30", "randrw", 4 * KIB),
         Workload("16k-randwrite-qd1", "randwrite", 16 * KIB, 1),
-        Workload("16k-randread-digests", "randread", 16 * KIB, digests=True),
-        Workload("16k-randwrite-digests", "randwrite", 16 * KIB, digests=True),
         Workload("4k-randwrite-empty", "randwrite", 4 * KIB, layout=EMPTY),
         Workload("4k-randread-clone", "randread", 4 * KIB, layout=Layout("clone", cloned=True)),
         Workload("4k-randwrite-clone", "randwrite", 4 * KIB, layout=NEW_CLONE),
+    ],
+    # Apart, since one digest makes the peers poll for good, which would count against them in every later run.
+    "digests": [
+        Workload("16k-randread-digests", "randread", 16 * KIB, digests=True),
+        Workload("16k-randwrite-digests", "randwrite", 16 * KIB, digests=True),
     ],
     "images": [
         Workload(f"4k-{pattern}-{count}-images", pattern, 4 * KIB, layout=Layout(f"of{count}", count), one_queue=True)
