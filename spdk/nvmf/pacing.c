@@ -14,8 +14,8 @@
 #define ROUNDS_PER_LATENCY 16
 #define FULL_BATCH 16 /* a larger one saves next to nothing */
 #define MIN_ROUND_NS 20000
-/* Large writes arrive over many rounds, and every gap would hold them up. */
-#define MAX_MEAN_WRITE_BYTES (128 * 1024)
+/* Larger writes do not fit in their command, so they take more rounds, and every gap would hold them up. */
+#define MAX_MEAN_WRITE_BYTES (16 * 1024)
 
 static _Atomic uint64_t g_max_round_ns;
 
