@@ -65,8 +65,11 @@ def _through_target(side: Target, workload: Workload, method: Method) -> Sample:
     pids = list(side.gateway.processes())
     if workload.pattern == "idle":
         return Sample(0, *_observe(pids, method))
-    with initiator(_initiator(side, workload, method), method.seconds, f"{workload.name} on {side.name}") as load:
-        usage = _observe(pids, method)
+    try:
+        with initiator(_initiator(side, workload, method), method.seconds, f"{workload.name} on {side.name}") as load:
+            usage = _observe(pids, method)
+    except SystemExit as failure:
+        raise SystemExit(f"{failure}\n{side.gateway.logs()[-3000:]}") from None
     return Sample(load.iops, *usage)
 
 
