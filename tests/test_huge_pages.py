@@ -5,7 +5,7 @@ import random
 import pytest
 from support.direct import MIB
 from support.guest_daemons import start_gateway
-from support.nvme import Ana, Controller
+from support.management import admits, served
 from support.waiting import wait_for
 
 PAGES = 1400
@@ -22,12 +22,12 @@ def test_it_uses_huge_pages_and_a_kill_frees_them(lab, guest, ceph_in_guest):
     export = lab.export(anagrpid=2, wait=False)
     gateway.call("listener", "add", "-n", export.nqn, "--host-name", "guest", "--traddr", guest.addr)
     data = random.Random(0).randbytes(MIB)
-    with Controller(guest.addr, export.nqn) as host:
-        wait_for(lambda: host.ana_states() == {export.nsid: Ana.OPTIMIZED})
-        for _ in range(16):
-            host.write(export.nsid, 0, data)
-            assert host.read(export.nsid, 0, MIB // 512) == data
-        assert free_pages() < PAGES - 100
+    assert admits(guest.addr, export.nqn)
+    host = served(lab, guest.addr, export.nqn)
+    for _ in range(16):
+        host.write(export.nsid, 0, data)
+        assert host.read(export.nsid, 0, MIB // 512) == data
+    assert free_pages() < PAGES - 100
     assert int(gateway.call("namespace", "list_data_paths")["namespaces"][0]["direct_ios"]) > 0
     assert lab.image_bytes(export.image)[:MIB] == data
     gateway.kill()

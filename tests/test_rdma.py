@@ -10,7 +10,8 @@ import pytest
 from support import vhost
 from support.card import Card
 from support.guest_daemons import SMALL_MEMORY, START_TIMEOUT_S, add_soft_roce, start_agent, start_gateway
-from support.nvme import Ana, Controller, discover
+from support.management import served
+from support.nvme import discover
 from support.waiting import wait_for
 
 RDMA, TCP = 1, 3
@@ -132,17 +133,12 @@ def test_a_gateway_reaches_ceph_through_its_rdma_messenger(lab, guest):
     gateway.call("listener", "add", "-n", nqn, "--host-name", "guest", "--traddr", guest.addr)
     gateway.call("namespace", "add", "-n", nqn, "-p", "rbd", "-i", "image", "--rbd-create-image", "--size", "4M")
     data = random.Random(0).randbytes(256 << 10)
-    with Controller(guest.addr, nqn) as host:
-        wait_for(lambda: host.ana_states() == {1: Ana.OPTIMIZED})
-        host.write(1, 0, data)
-        assert host.read(1, 0, len(data) // 512) == data
+    host = served(lab, guest.addr, nqn)
+    host.write(1, 0, data)
+    assert host.read(1, 0, len(data) // 512) == data
     guest.run(f"ulimit -l unlimited; rbd -c /tmp/ceph/ceph.conf export image {lab.shared}/exported")
     assert (lab.shared / "exported").read_bytes()[: len(data)] == data
     (path,) = gateway.call("namespace", "list_data_paths")["namespaces"]
     assert "ms_type" in path["reason"]
-    assert (
-        "nvmf_tgt"
-        in guest.run(
-            "for pid in $(rdma resource show qp | grep -oP 'pid \\K\\d+'); do readlink /proc/$pid/exe; done"
-        ).stdout
-    )
+    owners = "for pid in $(rdma resource show qp | grep -oP 'pid \\K\\d+'); do readlink /proc/$pid/exe; done"
+    assert "nvmf_tgt" in guest.run(owners).stdout

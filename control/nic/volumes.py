@@ -96,19 +96,20 @@ class Volumes:
     async def _create_disk(self, volume: Volume) -> None:
         base = await self._base(volume)
         over_rdma = bool(volume.link) and self._store.card.links[volume.link].access.transport == "rdma"
-        lowest: dict[str, Any] = {"base": volume.uuid} | ({"rdma": True} if over_rdma else {})
+        source: dict[str, Any] = {"base": volume.uuid} | ({"rdma": True} if over_rdma else {})
         if volume.encrypted:
             beneath, data, key_name = _encryption_names(volume)
             if not await self._own.bdev(beneath):
                 key = await self._keys.xts_key(volume)
                 await self._unlock(volume, base, key)
                 if not await self._own.bdev(data):
-                    await self._own.call("nic_disk_create", name=data, offset_bytes=label.DATA_OFFSET, **lowest)
+                    await self._own.call("nic_disk_create", name=data, offset_bytes=label.DATA_OFFSET, **source)
                 await self._destroy_key(key_name)
                 halves = {"key": key[: len(key) // 2].hex(), "key2": key[len(key) // 2 :].hex()}
                 await self._own.call("accel_crypto_key_create", name=key_name, cipher="AES_XTS", **halves)
                 await self._own.call("bdev_crypto_create", name=beneath, base_bdev_name=data, key_name=key_name)
-        await self._own.call("nic_disk_create", name=volume.name, **({"base": beneath} if volume.encrypted else lowest))
+            source = {"base": beneath}
+        await self._own.call("nic_disk_create", name=volume.name, **source)
 
     async def _unlock(self, volume: Volume, base: dict[str, Any], key: bytes) -> None:
         block, blank = await self._read_label(base)
