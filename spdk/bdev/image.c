@@ -63,6 +63,7 @@ void rbd_image_spec_free(struct rbd_image_spec *spec)
     free(spec->pool_name);
     free(spec->namespace_name);
     free(spec->rbd_name);
+    free(spec->image_id);
     wipe_passphrases(&spec->encryption);
 }
 

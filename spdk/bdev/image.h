@@ -12,6 +12,7 @@
 #include "direct/direct.h"
 #include "util/job.h"
 
+#define POOL_BY_NAME UINT64_MAX
 #define MAX_ENCRYPTION_LAYERS 16
 #define LATENCY_FIRST_BOUND_US 64 /* each further bound is twice the one before */
 #define LATENCY_BUCKETS 18
@@ -26,6 +27,8 @@ struct rbd_encryption {
 
 struct rbd_image_spec {
     char *name, *cluster_name, *pool_name, *namespace_name, *rbd_name;
+    uint64_t pool_id; /* with image_id, these choose the image, and its names serve only in messages */
+    char *image_id;
     struct spdk_uuid uuid;
     uint32_t block_size;
     bool read_only, auto_resize, direct;

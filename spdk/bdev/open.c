@@ -94,13 +94,17 @@ static int prepare(struct rbd_image *image, struct job *job, rbd_update_callback
 int rbd_image_open(struct rbd_image *image, struct job *job, rbd_update_callback_t on_header_change)
 {
     const struct rbd_image_spec *spec = &image->spec;
-    int rc = rados_ioctx_create(image->client->rados, spec->pool_name, &image->pool);
+    int rc = spec->pool_id == POOL_BY_NAME ? rados_ioctx_create(image->client->rados, spec->pool_name, &image->pool)
+                                           : rados_ioctx_create2(image->client->rados, spec->pool_id, &image->pool);
 
     if (rc < 0)
         return job_fail(job, exit_if_fenced(rc), "Cannot open pool %s", spec->pool_name);
     rados_ioctx_set_namespace(image->pool, spec->namespace_name);
     /* Also for a read-only namespace: rbd_open_read_only() would never learn of a resize or a flatten. */
-    rc = rbd_open(image->pool, spec->rbd_name, &image->handle, NULL);
+    if (spec->image_id && spec->image_id[0])
+        rc = rbd_open_by_id(image->pool, spec->image_id, &image->handle, NULL);
+    else
+        rc = rbd_open(image->pool, spec->rbd_name, &image->handle, NULL);
     if (rc < 0)
         job_fail(job, rc, "Cannot open image %s/%s", spec->pool_name, spec->rbd_name);
     else if ((rc = prepare(image, job, on_header_change)) < 0)

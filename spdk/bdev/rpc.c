@@ -75,6 +75,8 @@ static void rpc_create(struct spdk_jsonrpc_request *request, const struct spdk_j
         RPC_REQUIRED(struct rbd_image_spec, pool_name, spdk_json_decode_string),
         RPC_OPTIONAL(struct rbd_image_spec, namespace_name, spdk_json_decode_string),
         RPC_REQUIRED(struct rbd_image_spec, rbd_name, spdk_json_decode_string),
+        RPC_OPTIONAL(struct rbd_image_spec, pool_id, spdk_json_decode_uint64),
+        RPC_OPTIONAL(struct rbd_image_spec, image_id, spdk_json_decode_string),
         RPC_REQUIRED(struct rbd_image_spec, block_size, spdk_json_decode_uint32),
         RPC_OPTIONAL(struct rbd_image_spec, read_only, spdk_json_decode_bool),
         RPC_OPTIONAL(struct rbd_image_spec, auto_resize, spdk_json_decode_bool),
@@ -82,7 +84,7 @@ static void rpc_create(struct spdk_jsonrpc_request *request, const struct spdk_j
         RPC_OPTIONAL(struct rbd_image_spec, exclusive, spdk_json_decode_bool),
         RPC_OPTIONAL(struct rbd_image_spec, encryption, decode_encryption),
     };
-    struct rbd_image_spec spec = {.auto_resize = true, .direct = true};
+    struct rbd_image_spec spec = {.pool_id = POOL_BY_NAME, .auto_resize = true, .direct = true};
 
     if (rpc_decode(request, params, decoders, &spec)) {
         if (!spdk_u32_is_pow2(spec.block_size) || spec.block_size < MIN_BLOCK_SIZE || spec.block_size > MAX_BLOCK_SIZE)
