@@ -32,7 +32,7 @@ async def _run(config: Config) -> None:
         for signal_number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(signal_number, running.cancel)
         nic.serve_metrics(agent)
-        await server.serve([nic_pb2], nic.HANDLERS, agent)
+        await server.serve([nic_pb2], nic.rpc, agent)
 
 
 def main() -> None:

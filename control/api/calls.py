@@ -1,19 +1,16 @@
 """What all handlers share: their registry, and the one way to change the configuration."""
 
 import errno
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from control.api.proto import gateway_pb2 as pb
+from control.api.registry import Registry
 from control.ha.node import Node
 from control.model.errors import GatewayError
 from control.model.state import Change, State
 from control.store.configuration import Plan
 
-Handler = Callable[[Node, Any], Awaitable[Any]]
-H = TypeVar("H", bound=Handler)
-
-HANDLERS: dict[str, Handler] = {}
+rpc = Registry()
 
 APPLY_WAIT_SEC = 10
 OWNERSHIP_WAIT_SEC = 2
@@ -27,18 +24,12 @@ class NotApplied(GatewayError):
         self.cause = cause
 
 
-def rpc(handler: H) -> H:
-    """Serves the gRPC method of the same name."""
-    HANDLERS[handler.__name__] = handler
-    return handler
-
-
-async def settle(node: Node, change: Change, wait_sec: float = APPLY_WAIT_SEC) -> str:
+async def wait_applied(node: Node, change: Change, wait_sec: float = APPLY_WAIT_SEC) -> str:
     """Waits until a stored change has its effect here. Returns a warning if that takes long."""
-    if node.incarnation is None:
+    if node.target is None:
         return ""
     try:
-        if failure := await node.incarnation.reconciler.settle(change, wait_sec):
+        if failure := await node.target.wait_applied(change, wait_sec):
             raise NotApplied(failure)
     except TimeoutError:
         return "Stored, but still being applied: see `nvmeof-cli status`"
@@ -46,14 +37,14 @@ async def settle(node: Node, change: Change, wait_sec: float = APPLY_WAIT_SEC) -
 
 
 async def commit(node: Node, plan: Plan) -> pb.req_status:
-    return pb.req_status(error_message=await settle(node, await node.store.commit(plan)))
+    return pb.req_status(error_message=await wait_applied(node, await node.store.commit(plan)))
 
 
 async def commit_or_undo(node: Node, plan: Plan, wait_sec: float = APPLY_WAIT_SEC) -> pb.req_status:
     """For an addition. One that the target refuses from the start was a bad request, so it is taken back."""
     change = await node.store.commit(plan)
     try:
-        return done(await settle(node, change, wait_sec))
+        return done(await wait_applied(node, change, wait_sec))
     except NotApplied as refusal:
 
         def undo(state: State) -> Change:

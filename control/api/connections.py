@@ -16,9 +16,9 @@ from control.model.state import Scope
 
 async def describe_connections(node: Node, scope: Scope, clear_alerts: bool = False) -> list[pb.connection]:
     """The connected hosts, then the listed ones that are not."""
-    connections = node.running().reconciler.connections
-    connected = await connections.of(scope.nqn)
-    timed_out = connections.timed_out(scope.nqn, clear_alerts)
+    running = node.running()
+    connected = await running.connections(scope.nqn)
+    timed_out = running.timed_out(scope.nqn, clear_alerts)
     with_tls = [socket for socket, secure in active_sockets(node, scope.nqn).items() if secure]
 
     def describe(host_nqn: str, **fields: Any) -> pb.connection:
@@ -26,7 +26,7 @@ async def describe_connections(node: Node, scope: Scope, clear_alerts: bool = Fa
             nqn=host_nqn,
             subsystem=scope.nqn,
             disconnected_due_to_keepalive_timeout=host_nqn in timed_out,
-            host_deleted=not scope.admits(host_nqn),
+            host_deleted=not scope.allows_host(host_nqn),
             **describe_keys(scope, host_nqn),
             **fields,
         )
@@ -49,17 +49,17 @@ async def describe_connections(node: Node, scope: Scope, clear_alerts: bool = Fa
     return described + [describe(nqn, traddr="<n/a>", qpairs_count=-1, controller_id=-1) for nqn in sorted(absent)]
 
 
-@rpc
+@rpc.read
 async def list_connections(node: Node, request: pb.list_connections_req) -> pb.connections_info:
     scopes = (await node.store.fresh()).selected(request.subsystem)
-    await node.running().reconciler.connections.collect_timeouts()
+    await node.running().collect_timeouts()
     lists = await asyncio.gather(*(describe_connections(node, scope, request.clear_alerts) for scope in scopes))
     return pb.connections_info(
         subsystem_nqn=request.subsystem or names.ANY, connections=[each for found in lists for each in found]
     )
 
 
-@rpc
+@rpc.read
 async def get_connection_io_statistics(
     node: Node, request: pb.get_connection_io_statistics_req
 ) -> pb.connection_io_statistics:
@@ -67,11 +67,9 @@ async def get_connection_io_statistics(
     require(node.io_stats_enabled, "I/O statistics are off: see `gateway set_io_stats_mode`", errno.ENOTSUP)
     names.check_nqn("The host NQN", host_nqn, strict=False)
     running = node.running()
-    connected = any(each.host_nqn == host_nqn for each in await running.reconciler.connections.of(scope.nqn))
+    connected = any(each.host_nqn == host_nqn for each in await running.connections(scope.nqn))
     require(connected, f"Host {host_nqn} is not connected to {scope.nqn} on this gateway", errno.ENODEV)
-    answer = await running.target.rpc.call(
-        "nvmf_get_ctrl_io_stats", nqn=scope.nqn, host_nqn=host_nqn, reset=request.reset
-    )
+    answer = await running.call("nvmf_get_ctrl_io_stats", nqn=scope.nqn, host_nqn=host_nqn, reset=request.reset)
     reply = pb.connection_io_statistics(subsystem_nqn=scope.nqn, host_nqn=host_nqn)
     if not request.reset:
         reply.total_num_ios = answer.get("total_num_ios", 0)

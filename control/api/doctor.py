@@ -9,23 +9,24 @@ from typing import Any
 
 from control.api.calls import rpc
 from control.api.proto import operations_pb2 as pb
-from control.ha.node import Incarnation, Node
+from control.ha.node import Node
 from control.model import names
 from control.model.records import Namespace
 from control.model.state import State
 from control.store.ceph import Cluster
 from control.target import examination, network
 from control.target.examination import Finding
+from control.target.running import RunningTarget
 
 _SAMPLE_SEC = 1
 _PG_COPIES_PER_OSD = 30
 _EXAMPLES = 3
 
 
-@rpc
+@rpc.read
 async def diagnose(node: Node, _request: pb.diagnose_req) -> pb.diagnosis:
     running, state = node.running(), await node.store.fresh()
-    call, sysfs = running.target.rpc.call, Path("/sys")
+    call, sysfs = running.call, Path("/sys")
     reactors = {reactor["lcore"] for reactor in (await call("framework_get_reactors"))["reactors"]}
     interfaces = network.scan()
     paths = node.roster.members[node.name].report.paths.values()
@@ -33,7 +34,7 @@ async def diagnose(node: Node, _request: pb.diagnose_req) -> pb.diagnosis:
     pools = {namespace.rbd_data_pool_name or namespace.rbd_pool_name for namespace in state.all(Namespace)}
     findings = [
         *await _under_load(running),
-        *examination.placement(sysfs, reactors, set(running.target.tuning.client_cpus), devices),
+        *examination.placement(sysfs, reactors, set(running.client_cpus), devices),
         *await _queues(running, state, len(reactors)),
         *await node.images.threads(_placement_groups, node.cluster, pools),
         *examination.iommu(sysfs, devices),
@@ -45,16 +46,17 @@ async def diagnose(node: Node, _request: pb.diagnose_req) -> pb.diagnosis:
 
 
 def _some(items: list[str]) -> str:
-    return ", ".join(sorted(items)[:_EXAMPLES]) + f" and {len(items) - _EXAMPLES} more" * (len(items) > _EXAMPLES)
+    examples = ", ".join(sorted(items)[:_EXAMPLES])
+    return f"{examples} and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else examples
 
 
-async def _under_load(running: Incarnation) -> list[Finding]:
-    pid, began = running.target.process.pid, time.monotonic()
+async def _under_load(running: RunningTarget) -> list[Finding]:
+    pid, began = running.pid, time.monotonic()
     before = examination.runnable_seconds(pid)
     await asyncio.sleep(_SAMPLE_SEC)
     after, elapsed = examination.runnable_seconds(pid), time.monotonic() - began
     findings = list(examination.saturation({each: (after[each] - before.get(each, 0)) / elapsed for each in after}))
-    modules = await running.target.rpc.call("iobuf_get_stats")
+    modules = await running.call("iobuf_get_stats")
     for pool in ("small_pool", "large_pool"):
         if waits := sum(module[pool]["retry"] for module in modules):
             observation = f"Requests have waited {waits} times for a buffer of the {pool.replace('_', ' ')}"
@@ -62,12 +64,12 @@ async def _under_load(running: Incarnation) -> list[Finding]:
     return findings
 
 
-async def _queues(running: Incarnation, state: State, reactors: int) -> list[Finding]:
-    offered = min(each["max_io_qpairs_per_ctrlr"] for each in await running.target.rpc.call("nvmf_get_transports"))
+async def _queues(running: RunningTarget, state: State, reactors: int) -> list[Finding]:
+    offered = min(each["max_io_qpairs_per_ctrlr"] for each in await running.call("nvmf_get_transports"))
     if offered < reactors:
         observation = f"Hosts are offered {offered} I/O queues for {reactors} reactors"
         return [Finding("too-few-queues", observation, "Remove max_io_qpairs_per_ctrlr from the transport's options.")]
-    lists = await asyncio.gather(*(running.reconciler.connections.of(scope.nqn) for scope in state.subsystems()))
+    lists = await asyncio.gather(*(running.connections(scope.nqn) for scope in state.subsystems()))
     if 0 < (opened := sum(connection.io_queues for found in lists for connection in found)) < reactors:
         observation = f"Hosts have opened {opened} I/O queues, which leaves some of the {reactors} reactors idle"
         return [Finding("too-few-queues", observation, f"Connect with --nr-io-queues={reactors} or more.")]

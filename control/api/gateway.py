@@ -13,7 +13,7 @@ from control.logs import LOGGER
 from control.model.errors import require
 from control.model.records import Namespace
 from control.target.listeners import listen_address
-from control.target.rpc import Rpc
+from control.target.running import RunningTarget
 
 
 def _version(text: str) -> tuple[int, ...] | None:
@@ -21,18 +21,19 @@ def _version(text: str) -> tuple[int, ...] | None:
     return tuple(map(int, match.groups())) if match else None
 
 
-@rpc
+@rpc.read
 async def get_gateway_info(node: Node, request: pb.get_gateway_info_req) -> pb.gateway_info:
-    config, running = node.config.gateway, node.incarnation
+    config, running = node.config.gateway, node.target
     theirs, ours = _version(request.cli_version), _version(VERSION)
     outdated = bool(theirs and ours and theirs < ours)
+    complaint = f"The CLI, version {request.cli_version}, is older than the gateway, {VERSION}"
     return pb.gateway_info(
         status=errno.EINVAL if outdated else 0,
         bool_status=not outdated,
-        error_message=f"The CLI, version {request.cli_version}, is older than the gateway, {VERSION}" * outdated,
+        error_message=complaint if outdated else "",
         cli_version=request.cli_version,
         version=VERSION,
-        spdk_version=running.target.version if running else "",
+        spdk_version=running.version if running else "",
         name=node.name,
         group=config.group,
         addr=config.addr,
@@ -45,27 +46,27 @@ async def get_gateway_info(node: Node, request: pb.get_gateway_info_req) -> pb.g
         max_namespaces_per_subsystem=config.max_namespaces_per_subsystem,
         max_hosts=config.max_hosts,
         max_hosts_per_subsystem=config.max_hosts_per_subsystem,
-        gateway_initialization_over=bool(running and running.restored),
+        gateway_initialization_over=node.restored,
         io_stats_enabled=node.io_stats_enabled,
     )
 
 
-@rpc
+@rpc.read
 async def get_gateway_log_level(_node: Node, _request: pb.get_gateway_log_level_req) -> pb.gateway_log_level_info:
     return pb.gateway_log_level_info(log_level=pb.GwLogLevel.Name(LOGGER.level))
 
 
-@rpc
+@rpc.change
 async def set_gateway_log_level(_node: Node, request: pb.set_gateway_log_level_req) -> pb.req_status:
     LOGGER.setLevel(enum_name(pb.GwLogLevel, request.log_level, "log level").upper())
     return done()
 
 
-@rpc
+@rpc.read
 async def get_spdk_nvmf_log_flags_and_level(
     node: Node, request: pb.get_spdk_nvmf_log_flags_and_level_req
 ) -> pb.spdk_nvmf_log_flags_and_level_info:
-    target = node.running().target.rpc
+    target = node.running()
     return pb.spdk_nvmf_log_flags_and_level_info(
         nvmf_log_flags=[
             pb.spdk_log_flag_info(name=name, enabled=enabled)
@@ -77,7 +78,9 @@ async def get_spdk_nvmf_log_flags_and_level(
     )
 
 
-async def _set_logs(target: Rpc, flag_method: str, extra_flags: list[str], level: str, print_level: str) -> None:
+async def _set_logs(
+    target: RunningTarget, flag_method: str, extra_flags: list[str], level: str, print_level: str
+) -> None:
     known = await target.call("log_get_flags")
     for flag in extra_flags:
         require(flag in known, f"SPDK has no log flag {flag!r}")
@@ -89,21 +92,21 @@ async def _set_logs(target: Rpc, flag_method: str, extra_flags: list[str], level
         await target.call("log_set_print_level", level=print_level)
 
 
-@rpc
+@rpc.change
 async def set_spdk_nvmf_logs(node: Node, request: pb.set_spdk_nvmf_logs_req) -> pb.req_status:
     level = enum_name(pb.LogLevel, request.log_level, "log level") if request.HasField("log_level") else ""
     printed = enum_name(pb.LogLevel, request.print_level, "print level") if request.HasField("print_level") else ""
-    await _set_logs(node.running().target.rpc, "log_set_flag", list(request.extra_log_flags), level, printed)
+    await _set_logs(node.running(), "log_set_flag", list(request.extra_log_flags), level, printed)
     return done()
 
 
-@rpc
+@rpc.change
 async def disable_spdk_nvmf_logs(node: Node, request: pb.disable_spdk_nvmf_logs_req) -> pb.req_status:
-    await _set_logs(node.running().target.rpc, "log_clear_flag", list(request.extra_log_flags), "NOTICE", "INFO")
+    await _set_logs(node.running(), "log_clear_flag", list(request.extra_log_flags), "NOTICE", "INFO")
     return done()
 
 
-@rpc
+@rpc.read
 async def get_subsystems(node: Node, _request: pb.get_subsystems_req) -> pb.subsystems_info:
     """Gives no nonces: a monitor that had them would blocklist our clients by its own timers."""
     reply = pb.subsystems_info()
@@ -128,7 +131,7 @@ async def get_subsystems(node: Node, _request: pb.get_subsystems_req) -> pb.subs
     return reply
 
 
-@rpc
+@rpc.change
 async def set_ana_state(_node: Node, _request: pb.ana_info) -> pb.req_status:
     """Changes nothing, since it would bypass the fence. Its caller repeats it without pause until it gets 1."""
     return pb.req_status(status=1, error_message="Ignored: the gateways of the group decide ANA states themselves")

@@ -21,7 +21,7 @@ def _seal(node: Node, key: str) -> Secret:
     return node.vault.seal(key, for_upstream=node.roster.upstream is not None)
 
 
-@rpc
+@rpc.change
 async def add_host(node: Node, request: pb.add_host_req) -> pb.req_status:
     config = node.config.gateway
     if request.psk and config.verify_keys:
@@ -36,14 +36,16 @@ async def add_host(node: Node, request: pb.add_host_req) -> pb.req_status:
     return await commit_or_undo(node, lambda state: rules.add(state, config, host))
 
 
-@rpc
+@rpc.change
 async def remove_host(node: Node, request: pb.remove_host_req) -> pb.req_status:
     nqn, host_nqn, keep = request.subsystem_nqn, request.host_nqn, request.keep_connections
     outcome = await commit(node, lambda state: rules.remove(state, nqn, host_nqn, request.force, keep))
-    return done(outcome.error_message, f"Host {host_nqn} keeps its connections, but cannot make new ones" * keep)
+    if keep:
+        return done(outcome.error_message, f"Host {host_nqn} keeps its connections, but cannot make new ones")
+    return outcome
 
 
-@rpc
+@rpc.change
 async def set_keep_host_connected(node: Node, request: pb.set_keep_host_connected_req) -> pb.req_status:
     config = node.config.gateway
     return await commit(
@@ -51,7 +53,7 @@ async def set_keep_host_connected(node: Node, request: pb.set_keep_host_connecte
     )
 
 
-@rpc
+@rpc.change
 async def change_host_key(node: Node, request: pb.change_host_key_req) -> pb.req_status:
     dhchap, controller = (
         None if key == UNCHANGED_KEY else seal_dhchap_key(node, what, key)
@@ -70,11 +72,11 @@ def describe_keys(scope: Scope, host_nqn: str) -> dict[str, Any]:
     return {"use_psk": bool(host.tls), "use_dhchap": bool(host.dhchap), "dhchap_controller_origin": origin}
 
 
-@rpc
+@rpc.read
 async def list_hosts(node: Node, request: pb.list_hosts_req) -> pb.hosts_info:
     scope = (await node.store.fresh()).existing(request.subsystem)
-    running = node.incarnation
-    timed_out = running.reconciler.connections.timed_out(scope.nqn, request.clear_alerts) if running else set()
+    running = node.target
+    timed_out = running.timed_out(scope.nqn, request.clear_alerts) if running else set()
     return pb.hosts_info(
         subsystem_nqn=scope.nqn,
         allow_any_host=scope.allows_any_host,

@@ -33,7 +33,7 @@ def _transport(request: pb.create_listener_req | pb.delete_listener_req) -> Tran
     return "RDMA" if name == "RDMA" else "TCP"
 
 
-@rpc
+@rpc.change
 async def create_listener(node: Node, request: pb.create_listener_req) -> pb.req_status:
     config, address = node.config.gateway, _address(request)
     port = request.trsvcid or rules.default_port(request.secure)
@@ -56,7 +56,7 @@ async def create_listener(node: Node, request: pb.create_listener_req) -> pb.req
     return outcome
 
 
-@rpc
+@rpc.change
 async def delete_listener(node: Node, request: pb.delete_listener_req) -> pb.req_status:
     nqn, host_name = request.nqn, request.host_name
     socket = Socket(str(_address(request)), request.trsvcid, _transport(request))
@@ -74,7 +74,7 @@ async def delete_listener(node: Node, request: pb.delete_listener_req) -> pb.req
             f"{node.host_name} cannot see the connections of {host_name}: ask that gateway, or use --force",
             errno.ENOTEMPTY,
         )
-        connected = await node.running().reconciler.connections.of(nqn)
+        connected = await node.running().connections(nqn)
         require(
             not any(socket.covers(each.socket) for each in connected),
             f"Hosts are connected to {socket}: use --force to disconnect them",
@@ -88,14 +88,14 @@ async def delete_listener(node: Node, request: pb.delete_listener_req) -> pb.req
 def _automatic(node: Node, scope: Scope) -> list[Listener]:
     """Worked out from each gateway's addresses, so they are listed as soon as the mask is stored."""
     addresses = {member.host_name: member.report.addresses for member in node.roster.live()}
-    if node.incarnation:
-        addresses[node.host_name] = node.incarnation.reconciler.listeners.addresses
+    if node.target:
+        addresses[node.host_name] = node.target.addresses()
     return [each for host_name, own in addresses.items() for each in rules.automatic(scope, host_name, own)]
 
 
 def active_sockets(node: Node, nqn: str) -> dict[Socket, bool]:
     """This gateway's, and whether each has TLS."""
-    return node.incarnation.reconciler.listeners.active.get(nqn, {}) if node.incarnation else {}
+    return node.target.sockets(nqn) if node.target else {}
 
 
 def _describe(node: Node, listener: Listener, manual: bool) -> pb.listener_info:
@@ -111,14 +111,14 @@ def _describe(node: Node, listener: Listener, manual: bool) -> pb.listener_info:
     )
 
 
-@rpc
+@rpc.read
 async def list_listeners(node: Node, request: pb.list_listeners_req) -> pb.listeners_info:
     scope = (await node.store.fresh()).existing(request.subsystem)
     stored = [_describe(node, listener, True) for listener in sorted(scope.all(Listener), key=lambda each: each.key)]
     return pb.listeners_info(listeners=stored + [_describe(node, each, False) for each in _automatic(node, scope)])
 
 
-@rpc
+@rpc.read
 async def show_gateway_listeners_info(
     node: Node, request: pb.show_gateway_listeners_info_req
 ) -> pb.gateway_listeners_info:
@@ -127,7 +127,7 @@ async def show_gateway_listeners_info(
     if not sockets:
         return reply
     stored = {listener.socket for listener in scope.all(Listener) if listener.host_name == node.host_name}
-    for entry in await node.running().target.rpc.call("nvmf_subsystem_get_listeners", nqn=scope.nqn):
+    for entry in await node.running().call("nvmf_subsystem_get_listeners", nqn=scope.nqn):
         socket = socket_of(entry["address"])
         listener = Listener(
             scope.nqn, node.host_name, socket.address, socket.port, sockets.get(socket, False), socket.transport

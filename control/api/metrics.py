@@ -103,12 +103,12 @@ class _GatewayCollector(Collector):
 
 
 async def _read(node: Node) -> _Readings:
-    config, state, running = node.config.gateway, node.store.state, node.incarnation
+    config, state, running = node.config.gateway, node.store.state, node.target
     readings = _Readings(
         state,
         identity={
             "version": VERSION,
-            "spdk_version": running.target.version if running else "",
+            "spdk_version": running.version if running else "",
             "name": node.name,
             "hostname": node.host_name,
             "addr": config.addr,
@@ -124,7 +124,7 @@ async def _read(node: Node) -> _Readings:
             answers = {}
             for method in _TARGET_CALLS:
                 began = time.monotonic()
-                answers[method] = await node.running().target.rpc.call(method)
+                answers[method] = await node.running().call(method)
                 readings.seconds[method] = time.monotonic() - began
             readings.answers = answers
             lists = await asyncio.gather(*(describe_connections(node, scope) for scope in state.subsystems()))

@@ -4,7 +4,7 @@ import time
 import uuid
 from typing import Any
 
-from control.api.calls import OWNERSHIP_WAIT_SEC, commit, done, enum_name, rpc, settle
+from control.api.calls import OWNERSHIP_WAIT_SEC, commit, done, enum_name, rpc, wait_applied
 from control.api.exports import clean_up_after, export
 from control.api.proto import gateway_pb2 as pb
 from control.ha import balance
@@ -16,7 +16,7 @@ from control.model.rules import namespaces as rules
 from control.model.state import Change, Scope, State
 
 
-@rpc
+@rpc.change
 async def namespace_add(node: Node, request: pb.namespace_add_req) -> pb.nsid_status:
     rules.check_block_size(request.block_size)
     draft = Namespace(
@@ -48,12 +48,12 @@ async def namespace_add(node: Node, request: pb.namespace_add_req) -> pb.nsid_st
     return pb.nsid_status(nsid=stored.nsid, error_message=warning)
 
 
-@rpc
+@rpc.change
 async def namespace_delete(node: Node, request: pb.namespace_delete_req) -> pb.req_status:
     change = await node.store.commit(
         lambda state: rules.delete(state, request.subsystem_nqn, request.nsid, request.i_am_sure)
     )
-    warning = await settle(node, change)
+    warning = await wait_applied(node, change)
     return done(
         warning, await clean_up_after(node, [record for record in change.drop if isinstance(record, Namespace)])
     )
@@ -61,13 +61,13 @@ async def namespace_delete(node: Node, request: pb.namespace_delete_req) -> pb.r
 
 async def image_facts(node: Node, namespaces: list[Namespace]) -> dict[str, dict[str, Any]]:
     """By bdev name, what the target knows of those that it has open."""
-    running = node.incarnation
-    opened = [each for each in namespaces if running and each.uuid.lower() in running.reconciler.namespaces.live]
+    running = node.target
+    opened = [each for each in namespaces if running and running.is_open(each)]
     if not (running and opened):
         return {}
     only = {"name": opened[0].bdev_name} if len(opened) == 1 else {}
     with contextlib.suppress(GatewayError):
-        return {facts["name"]: facts for facts in await running.target.rpc.call("bdev_rbd_get_images", **only)}
+        return {facts["name"]: facts for facts in await running.call("bdev_rbd_get_images", **only)}
     return {}
 
 
@@ -76,7 +76,7 @@ def select(state: State, nqn: str, nsid: int = 0) -> list[Namespace]:
     return sorted(found, key=lambda namespace: (namespace.subsystem_nqn, namespace.nsid))
 
 
-@rpc
+@rpc.read
 async def list_namespaces(node: Node, request: pb.list_namespaces_req) -> pb.namespaces_info:
     state = await node.store.fresh()
     wanted_uuid = request.uuid.lower()
@@ -91,7 +91,6 @@ async def list_namespaces(node: Node, request: pb.list_namespaces_req) -> pb.nam
 
 def _describe(node: Node, scope: Scope, namespace: Namespace, facts: dict[str, Any]) -> dict[str, Any]:
     qos = scope.get(Qos, namespace.nsid)
-    live = node.incarnation.reconciler.namespaces.live.get(namespace.uuid.lower()) if node.incarnation else None
     return {
         "nsid": namespace.nsid,
         "ns_subsystem_nqn": scope.nqn,
@@ -107,7 +106,7 @@ def _describe(node: Node, scope: Scope, namespace: Namespace, facts: dict[str, A
         "load_balancing_group": namespace.anagrpid,
         "configured_load_balancing_group": namespace.anagrpid,
         "location": namespace.location,
-        "cluster_name": live.client.name if live else "",
+        "cluster_name": node.target.client_name(namespace) if node.target else "",
         "auto_visible": not namespace.no_auto_visible,
         "hosts": sorted(scope.namespace_hosts.get(namespace.nsid, ())),
         "trash_image": namespace.trash_image,
@@ -124,7 +123,7 @@ async def _find(node: Node, request: Any) -> tuple[Scope, Namespace]:
     return scope, scope.namespace(request.nsid)
 
 
-@rpc
+@rpc.change
 async def namespace_resize(node: Node, request: pb.namespace_resize_req) -> pb.req_status:
     scope, namespace = await _find(node, request)
     if size := request.new_size * rules.MIB:
@@ -134,7 +133,7 @@ async def namespace_resize(node: Node, request: pb.namespace_resize_req) -> pb.r
     return await commit(node, lambda state: rules.refresh_size(state, scope.nqn, namespace.nsid, repr(time.time())))
 
 
-@rpc
+@rpc.change
 async def namespace_set_qos_limits(node: Node, request: pb.namespace_set_qos_req) -> pb.req_status:
     scope, namespace = await _find(node, request)
     require(
@@ -146,7 +145,7 @@ async def namespace_set_qos_limits(node: Node, request: pb.namespace_set_qos_req
     return await commit(node, lambda state: rules.set_qos(state, scope.nqn, namespace.nsid, limits, request.force))
 
 
-@rpc
+@rpc.change
 async def namespace_change_load_balancing_group(
     node: Node, request: pb.namespace_change_load_balancing_group_req
 ) -> pb.req_status:
@@ -159,7 +158,7 @@ async def namespace_change_load_balancing_group(
     return outcome
 
 
-@rpc
+@rpc.change
 async def namespace_change_location(node: Node, request: pb.namespace_change_location_req) -> pb.req_status:
     scope, namespace = await _find(node, request)
     location, groups = request.location, node.known_groups()
@@ -178,11 +177,11 @@ async def namespace_change_location(node: Node, request: pb.namespace_change_loc
     return outcome
 
 
-@rpc
+@rpc.change
 async def namespace_change_visibility(node: Node, request: pb.namespace_change_visibility_req) -> pb.req_status:
     scope, namespace = await _find(node, request)
     if namespace.no_auto_visible == request.auto_visible and not request.force:
-        connected = await node.running().reconciler.connections.of(scope.nqn)
+        connected = await node.running().connections(scope.nqn)
         require(not connected, f"Hosts are connected to {scope.nqn}: use --force", errno.EBUSY)
     config, visible = node.config.gateway, request.auto_visible
     return await commit(
@@ -190,14 +189,14 @@ async def namespace_change_visibility(node: Node, request: pb.namespace_change_v
     )
 
 
-@rpc
+@rpc.change
 async def namespace_set_rbd_trash_image(node: Node, request: pb.namespace_set_rbd_trash_image_req) -> pb.req_status:
     nqn, nsid = request.subsystem_nqn, request.nsid
     await node.store.commit(lambda state: rules.update(state, nqn, nsid, trash_image=request.trash_image))
     return done()
 
 
-@rpc
+@rpc.change
 async def namespace_set_auto_resize(node: Node, request: pb.namespace_set_auto_resize_req) -> pb.req_status:
     scope, namespace = await _find(node, request)
     await node.images.threads(node.images.set_auto_resize, namespace.image, request.auto_resize)
@@ -205,13 +204,13 @@ async def namespace_set_auto_resize(node: Node, request: pb.namespace_set_auto_r
     return await commit(node, lambda state: rules.update(state, scope.nqn, request.nsid, disable_auto_resize=disabled))
 
 
-@rpc
+@rpc.change
 async def namespace_add_host(node: Node, request: pb.namespace_add_host_req) -> pb.req_status:
     entry = NamespaceHost(request.subsystem_nqn, request.nsid, request.host_nqn)
     return await commit(node, lambda state: rules.add_host(state, node.config.gateway, entry, request.force))
 
 
-@rpc
+@rpc.change
 async def namespace_delete_host(node: Node, request: pb.namespace_delete_host_req) -> pb.req_status:
     entry = NamespaceHost(request.subsystem_nqn, request.nsid, request.host_nqn)
     return await commit(node, lambda state: rules.delete_host(state, node.config.gateway, entry))

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from control import VERSION
 from control.api.proto import nic_pb2 as pb
+from control.api.registry import Registry
 from control.model import names
 from control.model.errors import GatewayError, require
 from control.nic import health, records
@@ -34,6 +35,8 @@ _COUNTERS = {
     "read_seconds": ("read_latency_ticks", "The sum of all reads' latencies"),
     "write_seconds": ("write_latency_ticks", "The sum of all writes' latencies"),
 }
+
+rpc = Registry()
 
 
 def _parse_remote(request: pb.attach_volume_req) -> Remote:
@@ -104,20 +107,24 @@ async def _examine_all(agent: Agent) -> list[Health]:
     return await health.examine(agent, [volume for _, volume in sorted(agent.store.card.volumes.items())])
 
 
+@rpc.change
 async def attach_volume(agent: Agent, request: pb.attach_volume_req) -> pb.nic_volumes:
     (found,) = await health.examine(agent, [await agent.attach(_parse(request))])
     return pb.nic_volumes(volumes=[_describe(agent, found)])
 
 
+@rpc.change
 async def detach_volume(agent: Agent, request: pb.detach_volume_req) -> pb.nic_reply:
     records.check_name("The volume's name", request.volume)
     return pb.nic_reply(error_message=await agent.detach(request.volume))
 
 
+@rpc.read
 async def list_volumes(agent: Agent, request: pb.list_volumes_req) -> pb.nic_volumes:
     return pb.nic_volumes(volumes=[_describe(agent, found) for found in await _examine_all(agent)])
 
 
+@rpc.read
 async def get_nic_status(agent: Agent, request: pb.get_nic_status_req) -> pb.nic_status:
     problems = [paths.app.problem for paths in agent.initiators if not paths.app.running]
     volumes = [_describe(agent, found) for found in await _examine_all(agent)]
@@ -126,11 +133,9 @@ async def get_nic_status(agent: Agent, request: pb.get_nic_status_req) -> pb.nic
     )
 
 
+@rpc.change
 async def forget_paths(agent: Agent, request: pb.forget_paths_req) -> pb.nic_reply:
     return pb.nic_reply(error_message="" if agent.directory.forget_missing() else "No path was forgotten")
-
-
-HANDLERS = {each.__name__: each for each in (attach_volume, detach_volume, list_volumes, get_nic_status, forget_paths)}
 
 
 async def _gather_metrics(agent: Agent) -> list[Metric]:

@@ -23,7 +23,7 @@ _DRAIN_WAIT_SEC = 30
 _KEY_FIELDS = ("psk", "dhchap_key", "dhchap_ctrlr_key")
 
 
-@rpc
+@rpc.read
 async def get_status(node: Node, _request: pb.get_status_req) -> pb.group_status:
     state, roster = await node.store.fresh(), (await node.rosters.look()).roster
     reply = pb.group_status(
@@ -59,7 +59,7 @@ def _public_fields(record: Record) -> dict[str, Any]:
     return fields | {name: UNCHANGED_KEY if fields[name] else None for name in _KEY_FIELDS if name in fields}
 
 
-@rpc
+@rpc.read
 async def get_configuration(node: Node, _request: pb.get_configuration_req) -> pb.configuration:
     state = await node.store.fresh()
     reply = pb.configuration(pinned=sorted((await node.pins.read()) & state.by_uuid.keys()))
@@ -86,7 +86,7 @@ async def get_configuration(node: Node, _request: pb.get_configuration_req) -> p
     return reply
 
 
-@rpc
+@rpc.read
 async def list_data_paths(node: Node, request: pb.list_data_paths_req) -> pb.data_paths:
     namespaces = select(await node.store.fresh(), request.subsystem_nqn)
     known = await image_facts(node, namespaces)
@@ -100,7 +100,7 @@ async def list_data_paths(node: Node, request: pb.list_data_paths_req) -> pb.dat
     return reply
 
 
-@rpc
+@rpc.change
 async def drain_gateway(node: Node, request: pb.drain_gateway_req) -> req_status:
     def name_in(roster: Roster) -> str:
         wanted = request.gateway or node.name

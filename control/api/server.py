@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,6 +24,7 @@ from control.api import (
     subsystems,
 )
 from control.api.proto import gateway_pb2, operations_pb2
+from control.api.registry import Handler, Registry
 from control.ha.node import Node
 from control.model import names
 from control.model.config import Config
@@ -33,12 +34,9 @@ log = logging.getLogger(__name__)
 
 # Importing these is what registers their handlers.
 _HANDLER_MODULES = (connections, doctor, gateway, hosts, listeners, namespaces, operations, statistics, subsystems)
-_READS = ("get_", "list_", "show_", "namespace_get_", "diagnose")
 # Requests may hold keys, so only these fields are logged.
 _LOGGED_FIELDS = {"subsystem_nqn", "nqn", "nsid", "host_nqn", "rbd_pool_name", "rbd_image_name", "traddr", "trsvcid"}
 _LOGGED_FIELDS |= {"volume", "front_end"}
-
-_Handler = Callable[[Any, Any], Awaitable[Any]]
 
 
 class ApiServer:
@@ -58,15 +56,15 @@ class ApiServer:
             raise GatewayError(errno.EADDRINUSE, f"Cannot serve on {address}: {cause}") from None
 
     async def start(self, node: Node) -> None:
-        await self.serve((gateway_pb2, operations_pb2), calls.HANDLERS, node)
+        await self.serve((gateway_pb2, operations_pb2), calls.rpc, node)
 
-    async def serve(self, modules: Iterable[ModuleType], handlers: Mapping[str, _Handler], node: object) -> None:
+    async def serve(self, modules: Iterable[ModuleType], registry: Registry, node: object) -> None:
         """Each method of the modules' services goes to the handler of its name, with `node` and the request."""
         for module in modules:
             for service in module.DESCRIPTOR.services_by_name.values():
                 methods: dict[str, Any] = {
                     method.name: grpc.unary_unary_rpc_method_handler(
-                        self._behaviour(handlers[method.name], node, method.name, GetMessageClass(method.output_type)),
+                        self._behaviour(registry, node, method.name, GetMessageClass(method.output_type)),
                         GetMessageClass(method.input_type).FromString,
                         lambda reply: reply.SerializeToString(),
                     )
@@ -77,7 +75,9 @@ class ApiServer:
                 )
         await self._server.start()
 
-    def _behaviour(self, handler: _Handler, node: object, method: str, reply_type: Any) -> _Handler:
+    def _behaviour(self, registry: Registry, node: object, method: str, reply_type: Any) -> Handler:
+        handler, read_only = registry.methods[method]
+
         async def answer(request: Any) -> Any:
             try:
                 return await handler(node, request)
@@ -88,7 +88,7 @@ class ApiServer:
                 return GatewayError.internal(error)
 
         async def behave(request: Any, context: Any) -> Any:
-            if method.startswith(_READS):
+            if read_only:
                 outcome = await answer(request)
             else:
                 # A change runs to its end even if the client goes away.
@@ -101,7 +101,7 @@ class ApiServer:
                 log.info("%s %s from %s: %s", method, fields, context.peer(), result)
             if not isinstance(outcome, GatewayError):
                 return outcome
-            # These two have no status field, or an inverted one.
+            # get_subsystems has no status field, and for set_ana_state a status of 1 means success.
             if method in ("get_subsystems", "set_ana_state"):
                 await context.abort(grpc.StatusCode.INTERNAL, str(outcome))
             return reply_type(status=outcome.code, error_message=str(outcome))

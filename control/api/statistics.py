@@ -18,8 +18,8 @@ M = TypeVar("M", bound=Message)
 
 async def _bdev_counters(node: Node, namespaces: list[Namespace]) -> dict[str, Any]:
     running = node.running()
-    wanted = {each.bdev_name for each in namespaces if each.uuid.lower() in running.reconciler.namespaces.live}
-    answer = await running.target.rpc.call("bdev_get_iostat", **({"name": min(wanted)} if len(wanted) == 1 else {}))
+    wanted = {each.bdev_name for each in namespaces if running.is_open(each)}
+    answer = await running.call("bdev_get_iostat", **({"name": min(wanted)} if len(wanted) == 1 else {}))
     return {**answer, "bdevs": [counters for counters in answer["bdevs"] if counters["name"] in wanted]}
 
 
@@ -32,7 +32,7 @@ def _with_counters(reply: M, counters: dict[str, Any]) -> M:
     return reply
 
 
-@rpc
+@rpc.read
 async def namespace_get_io_stats(node: Node, request: pb.namespace_get_io_stats_req) -> pb.namespace_io_stats_info:
     namespace = (await node.store.fresh()).existing(request.subsystem_nqn).namespace(request.nsid)
     answer = await _bdev_counters(node, [namespace])
@@ -47,7 +47,7 @@ async def namespace_get_io_stats(node: Node, request: pb.namespace_get_io_stats_
     return _with_counters(reply, answer["bdevs"][0])
 
 
-@rpc
+@rpc.read
 async def list_namespaces_io_stats(
     node: Node, request: pb.list_namespaces_io_stats_req
 ) -> pb.list_namespaces_io_stats_info:
@@ -61,20 +61,20 @@ async def list_namespaces_io_stats(
     return reply
 
 
-@rpc
+@rpc.read
 async def get_gateway_stats(node: Node, _request: pb.get_gateway_stats_req) -> pb.gateway_stats_info:
-    answer = await node.running().target.rpc.call("nvmf_get_stats")
+    answer = await node.running().call("nvmf_get_stats")
     return ParseDict(answer, pb.gateway_stats_info(), ignore_unknown_fields=True)
 
 
-@rpc
+@rpc.read
 async def get_thread_stats(node: Node, _request: pb.get_thread_stats_req) -> pb.thread_stats_info:
-    answer = await node.running().target.rpc.call("thread_get_stats")
+    answer = await node.running().call("thread_get_stats")
     return ParseDict(answer, pb.thread_stats_info(), ignore_unknown_fields=True)
 
 
-@rpc
+@rpc.change
 async def set_gateway_io_stats_mode(node: Node, request: pb.set_gateway_io_stats_mode_req) -> pb.req_status:
-    await node.running().target.rpc.call("nvmf_enable_ctrl_io_stats", trtype="TCP", enable=request.enabled)
+    await node.running().call("nvmf_enable_ctrl_io_stats", trtype="TCP", enable=request.enabled)
     node.io_stats_enabled = request.enabled
     return done()

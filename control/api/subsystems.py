@@ -2,7 +2,7 @@ import errno
 import secrets
 from typing import Any
 
-from control.api.calls import APPLY_WAIT_SEC, OWNERSHIP_WAIT_SEC, commit, done, rpc, settle
+from control.api.calls import APPLY_WAIT_SEC, OWNERSHIP_WAIT_SEC, commit, done, rpc, wait_applied
 from control.api.exports import clean_up_after
 from control.api.hosts import seal_dhchap_key
 from control.api.proto import gateway_pb2 as pb
@@ -17,7 +17,7 @@ from control.store.configuration import Plan
 from control.store.secrets import LOST_KEY
 
 
-@rpc
+@rpc.change
 async def create_subsystem(node: Node, request: pb.create_subsystem_req) -> pb.subsys_status:
     config = node.config.gateway
     require(request.enable_ha, "A subsystem must be created with enable_ha")
@@ -34,24 +34,25 @@ async def create_subsystem(node: Node, request: pb.create_subsystem_req) -> pb.s
         secure_listeners=request.secure_listeners,
         port=request.port,
     )
-    outcome = await _commit_networks(node, lambda state: rules.create(state, config, subsystem), subsystem.network_mask)
+    rescan = bool(subsystem.network_mask)
+    outcome = await _commit_networks(node, lambda state: rules.create(state, config, subsystem), rescan)
     return pb.subsys_status(nqn=nqn, error_message=outcome.error_message)
 
 
-async def _commit_networks(node: Node, plan: Plan, new_masks: object) -> pb.req_status:
-    if new_masks and node.incarnation:
-        node.incarnation.reconciler.listeners.rescan()
+async def _commit_networks(node: Node, plan: Plan, rescan: bool) -> pb.req_status:
+    if rescan and node.target:
+        node.target.rescan_addresses()
     outcome = await commit(node, plan)
     await node.until_in_place(OWNERSHIP_WAIT_SEC)
     return outcome
 
 
-@rpc
+@rpc.change
 async def delete_subsystem(node: Node, request: pb.delete_subsystem_req) -> pb.req_status:
     change = await node.store.commit(
         lambda state: rules.delete(state, request.subsystem_nqn, request.force, request.i_am_sure)
     )
-    warning = await settle(node, change)
+    warning = await wait_applied(node, change)
     removed = [record for record in change.drop if isinstance(record, Namespace)]
     return done(warning, await clean_up_after(node, removed))
 
@@ -73,7 +74,7 @@ def describe(node: Node, scope: Scope) -> dict[str, Any]:
     }
 
 
-@rpc
+@rpc.read
 async def list_subsystems(node: Node, request: pb.list_subsystems_req) -> pb.subsystems_info_cli:
     state = await node.store.fresh()
     nqn = request.subsystem_nqn
@@ -92,33 +93,35 @@ async def list_subsystems(node: Node, request: pb.list_subsystems_req) -> pb.sub
     )
 
 
-@rpc
+@rpc.change
 async def change_subsystem_key(node: Node, request: pb.change_subsystem_key_req) -> pb.req_status:
     key = seal_dhchap_key(node, "The subsystem's DH-HMAC-CHAP key", request.dhchap_key)
     return await commit(node, lambda state: rules.change_key(state, request.subsystem_nqn, key))
 
 
-@rpc
+@rpc.change
 async def add_subsystem_network(node: Node, request: pb.add_subsystem_network_req) -> pb.req_status:
     nqn, mask = request.subsystem_nqn, request.network_mask
-    return await _commit_networks(node, lambda state: rules.add_network(state, node.config.gateway, nqn, mask), mask)
+    return await _commit_networks(
+        node, lambda state: rules.add_network(state, node.config.gateway, nqn, mask), rescan=bool(mask)
+    )
 
 
-@rpc
+@rpc.change
 async def del_subsystem_network(node: Node, request: pb.del_subsystem_network_req) -> pb.req_status:
     nqn, mask = request.subsystem_nqn, request.network_mask
-    return await _commit_networks(node, lambda state: rules.delete_network(state, nqn, mask), None)
+    return await _commit_networks(node, lambda state: rules.delete_network(state, nqn, mask), rescan=False)
 
 
-@rpc
+@rpc.change
 async def gw_refresh_network(node: Node, request: pb.gw_refresh_network_req) -> pb.gw_refresh_network_status:
     scope = (await node.store.fresh()).existing(request.subsystem_nqn)
     require(scope.subsystem.network_mask, f"{scope.nqn} has no network mask", errno.ENOENT)
-    reconciler = node.running().reconciler
-    before = set(reconciler.listeners.active.get(scope.nqn, ()))
-    await reconciler.jobs.wait(reconciler.listeners.rescan(), APPLY_WAIT_SEC)
+    running = node.running()
+    before = set(running.sockets(scope.nqn))
+    await running.rescan_addresses_and_wait(APPLY_WAIT_SEC)
     await node.until_in_place(OWNERSHIP_WAIT_SEC)
-    after = set(reconciler.listeners.active.get(scope.nqn, ()))
+    after = set(running.sockets(scope.nqn))
     return pb.gw_refresh_network_status(
         added=[str(socket) for socket in sorted(after - before)],
         removed=[str(socket) for socket in sorted(before - after)],
@@ -141,7 +144,7 @@ def _endpoints(
     return endpoints
 
 
-@rpc
+@rpc.change
 async def add_kmip_server_endpoints(node: Node, request: pb.add_kmip_server_endpoints_req) -> pb.req_status:
     endpoints = _endpoints(request)
     change = await node.store.commit(lambda state: rules.add_kmip_endpoints(state, endpoints))
@@ -151,14 +154,14 @@ async def add_kmip_server_endpoints(node: Node, request: pb.add_kmip_server_endp
     )
 
 
-@rpc
+@rpc.change
 async def del_kmip_server_endpoints(node: Node, request: pb.del_kmip_server_endpoints_req) -> pb.req_status:
     endpoints = _endpoints(request)
     change = await node.store.commit(lambda state: rules.delete_kmip_endpoints(state, endpoints))
     return done(*(f"{names.endpoint(e.address, e.port)} was not there" for e in endpoints if e not in change.drop))
 
 
-@rpc
+@rpc.read
 async def list_kmip_server_endpoints(
     node: Node, request: pb.list_kmip_server_endpoints_req
 ) -> pb.kmip_server_endpoints_info:

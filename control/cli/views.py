@@ -158,7 +158,7 @@ def _host_columns(rows: Iterable[Any], space: str) -> list[Column]:
 
 
 def hosts(out: Output, args: Namespace, reply: Any) -> None:
-    rows = [pb.host(nqn="Any host")] * reply.allow_any_host + list(reply.hosts)
+    rows = [pb.host(nqn="Any host"), *reply.hosts] if reply.allow_any_host else list(reply.hosts)
     columns = [Column("Host NQN", "nqn"), *_host_columns(rows, " ")]
     nqn = args.subsystem
     out.table(f"Hosts allowed to access {nqn}", columns, rows, f"No hosts are allowed to access {nqn}")
@@ -167,7 +167,7 @@ def hosts(out: Output, args: Namespace, reply: Any) -> None:
 def connections(out: Output, args: Namespace, reply: Any) -> None:
     columns = [
         *([Column("Subsystem", "subsystem")] if args.subsystem == ANY else []),
-        Column("Host NQN", lambda row: row.nqn + " (deleted)" * row.host_deleted),
+        Column("Host NQN", lambda row: f"{row.nqn} (deleted)" if row.host_deleted else row.nqn),
         Column("Address", lambda row: endpoint(row.traddr, row.trsvcid) if row.connected else ABSENT),
         Column("Connected", "connected"),
         Column("QPairs Count", lambda row: row.qpairs_count if row.connected else ABSENT, 2),
@@ -241,7 +241,7 @@ def namespaces(out: Output, args: Namespace, reply: Any) -> None:
         Column("Image\nSize", lambda ns: rounded_size(ns.rbd_image_size)),
         Column("Block\nSize", lambda ns: rounded_size(ns.block_size), 5),
         Column("UUID", "uuid", 7),
-        Column("Load\nBalancing\nGroup" + "\n(Configured)" * args.verbose, group, 1),
+        Column("Load\nBalancing\nGroup\n(Configured)" if args.verbose else "Load\nBalancing\nGroup", group, 1),
         Column("Location", lambda ns: ns.location or "<default>", 6),
         Column("Visibility", lambda ns: "All Hosts" if ns.auto_visible else "Restrictive", 2),
         Column("Encryption", _encryption, 4),
@@ -306,7 +306,7 @@ def status(out: Output, args: Namespace, reply: Any) -> None:
         f"Subsystems: {reply.subsystems}, namespaces: {reply.namespaces}, hosts: {reply.hosts}"
     )
     gateways = [
-        Column("Name", lambda row: row.name + " *" * row.answering, 0),
+        Column("Name", lambda row: f"{row.name} *" if row.answering else row.name, 0),
         Column("Host", "host_name", 1),
         Column("Address", lambda row: endpoint(row.addr, row.port), 2),
         Column("State", "state"),

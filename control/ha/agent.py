@@ -1,4 +1,4 @@
-"""Drives the decider with real heartbeats, blocklists and gates, for one incarnation."""
+"""Drives the decider with real heartbeats, blocklists and the target, for one incarnation."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,10 @@ from control.model.errors import GatewayError
 from control.model.roster import Fence, Member, Path, Roster
 from control.store.blocklist import Blocklist
 from control.store.bulletin import Hint
+from control.store.configuration import Store
+from control.store.monitor import Registration
 from control.store.roster import RosterStore
-from control.target.reconciler import Reconciler
+from control.target.running import RunningTarget
 
 log = logging.getLogger(__name__)
 
@@ -22,29 +24,52 @@ _LOOK_SEC = 0.125
 _LONE_LOOK_SEC = 1
 _LINK_SCAN_SEC = 0.5
 _PROBE_SEC = 0.5
+_CUT_OFF_SEC = 3
 _PORT_IDS_PER_GATEWAY = 256
 
 
 class Agent:
     def __init__(
-        self, name: str, incarnation: str, rosters: RosterStore, blocklist: Blocklist, reconciler: Reconciler
+        self,
+        name: str,
+        incarnation: str,
+        store: Store,
+        rosters: RosterStore,
+        blocklist: Blocklist,
+        target: RunningTarget,
     ) -> None:
-        self.decider = Decider(name, incarnation)
-        self.reporter = Reporter(name, reconciler)
-        self.last_look = time.monotonic()
+        self._decider = Decider(name, incarnation)
+        self._reporter = Reporter(name, store, target)
+        self._last_look = time.monotonic()
         self._incarnation = incarnation
         self._rosters = rosters
         self._blocklist = blocklist
-        self._reconciler = reconciler
+        self._store = store
+        self._target = target
         self._woken = asyncio.Event()
         self._stepped = asyncio.Event()
-        self._errands: dict[Hashable, asyncio.Task[None]] = {}
+        self._background: dict[Hashable, asyncio.Task[None]] = {}
         self._links_scanned = 0.0
         self._advertised = -1
-        reconciler.on_change = reconciler.gates.on_closed = self.wake
+        target.on_change(self.wake)
 
     def wake(self) -> None:
         self._woken.set()
+
+    def set_registration(self, registration: Registration | None) -> None:
+        self._reporter.registration = registration
+
+    def report_started(self) -> None:
+        self._reporter.starting = False
+
+    def report_stopping(self) -> None:
+        self._reporter.stopping = True
+
+    def steer_hosts(self, monitor_answered: float) -> None:
+        """Cut off from monitors and OSDs alike, we cannot learn that a peer has taken over, so we assume it."""
+        cut_off = time.monotonic() - max(monitor_answered, self._last_look) > _CUT_OFF_SEC
+        peers = self._decider.peers() if cut_off else []
+        self._target.set_detoured(frozenset(nqn for peer in peers for nqn in peer.report.paths))
 
     def take_hint(self, hint: Hint) -> None:
         if not hint.version:
@@ -60,68 +85,68 @@ class Agent:
                     await self._step()
                     complaint = ""
                 except GatewayError as error:
-                    if complaint != (complaint := str(error)):
+                    if str(error) != complaint:
                         log.warning("%s", error)
+                    complaint = str(error)
                 await self._rest()
         finally:
-            for errand in self._errands.values():
-                errand.cancel()
+            for task in self._background.values():
+                task.cancel()
 
     async def until_in_place(self) -> None:
         """Returns when ownership has followed everything that has happened here, and the target has too."""
-        jobs, gates = self._reconciler.jobs, self._reconciler.gates
         self.wake()
         while True:
             self._stepped.clear()
             await self._stepped.wait()
-            if self.decider.is_in_place() and not self.reporter.is_counting(self.decider.roster):
+            if self._decider.is_in_place() and not self._reporter.is_counting(self._decider.roster):
                 break
-        await jobs.wait([job for job in jobs.running if job.apply in (gates.apply, gates.apply_ana)])
+        await self._target.wait_assigned()
 
     async def _rest(self) -> None:
-        roster = self.decider.roster
+        roster = self._decider.roster
         pause = _LOOK_SEC if len(roster.live()) > 1 or roster.fencing() else _LONE_LOOK_SEC
-        if deadline := self.decider.next_deadline():
+        if deadline := self._decider.next_deadline():
             pause = min(pause, max(deadline - time.monotonic(), 0.01))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(pause):
                 await self._woken.wait()
 
     async def _step(self) -> None:
-        decider, gates = self.decider, self._reconciler.gates
-        sight = await self._rosters.look()
-        now = self.last_look = time.monotonic()
-        if all(member.incarnation != self._incarnation for member in sight.roster.live()):
+        decider = self._decider
+        observation = await self._rosters.look()
+        now = self._last_look = time.monotonic()
+        if all(member.incarnation != self._incarnation for member in observation.roster.live()):
             raise Fenced
         if now - self._links_scanned > _LINK_SCAN_SEC:
             self._links_scanned = now
-            self.reporter.scan_links()
-        decider.observe(sight, self.reporter.local(sight.roster), now)
-        gates.set_grant(decider.grant())
-        proposal = decider.propose(gates.draining(), now)
-        self._start_errands()
-        self._advertise(sight.roster)
+            self._reporter.scan_links()
+        decider.observe(observation, self._reporter.local(observation.roster), now)
+        self._target.assign(decider.assignment())
+        proposal = decider.propose(self._target.draining(), now)
+        self._start_slow_calls()
+        self._advertise(observation.roster)
         self._stepped.set()
         if proposal:
-            if await self._rosters.swap(sight.roster, proposal):
+            if await self._rosters.swap(observation.roster, proposal):
                 for fence in proposal.fences:
-                    if all(fence.incarnation != earlier.incarnation for earlier in sight.roster.fences):
+                    if all(fence.incarnation != earlier.incarnation for earlier in observation.roster.fences):
                         log.warning("Fencing incarnation %s (Ceph clients %s)", fence.incarnation, fence.clients)
             self.wake()
 
-    def _start_errands(self) -> None:
-        decider = self.decider
+    def _start_slow_calls(self) -> None:
+        decider = self._decider
         for fence in decider.to_blocklist():
-            self._errand(fence.incarnation, self._fence, fence)
+            self._in_background(fence.incarnation, self._fence, fence)
         for peer in decider.late_peers():
-            self._errand(peer.name, self._probe, peer)
+            self._in_background(peer.name, self._probe, peer)
         if decider.mapped < decider.roster.fences_done:
-            self._errand("map", self._fetch_osdmap, decider.roster.fences_done)
-        if decider.wanted_version() > self._reconciler.shop.store.state.version:
-            self._errand("configuration", self._reconciler.shop.store.fresh)
-        self._errand("hosts", self._count_hosts, decider.roster)
+            self._in_background("map", self._fetch_osdmap, decider.roster.fences_done)
+        if decider.wanted_version() > self._store.state.version:
+            self._in_background("configuration", self._store.fresh)
+        self._in_background("hosts", self._count_hosts, decider.roster)
 
-    def _errand(self, key: Hashable, work: Callable[..., Coroutine[Any, Any, Any]], *arguments: Any) -> None:
+    def _in_background(self, key: Hashable, work: Callable[..., Coroutine[Any, Any, Any]], *arguments: Any) -> None:
         """Slow calls run beside the loop, one of a kind at a time, and are started again while they are needed."""
 
         async def run() -> None:
@@ -131,23 +156,23 @@ class Agent:
                 log.warning("%s", error)
                 await asyncio.sleep(1)
             finally:
-                del self._errands[work.__name__, key]
+                del self._background[work.__name__, key]
 
-        if (work.__name__, key) not in self._errands:
-            self._errands[work.__name__, key] = asyncio.create_task(run())
+        if (work.__name__, key) not in self._background:
+            self._background[work.__name__, key] = asyncio.create_task(run())
 
     async def _fence(self, fence: Fence) -> None:
         await self._blocklist.add(fence)
-        self.decider.blocklisted.add(fence.incarnation)
+        self._decider.blocklisted.add(fence.incarnation)
         self.wake()
 
     async def _fetch_osdmap(self, fences_done: int) -> None:
-        await self._reconciler.shop.rpc.call("rbd_wait_for_osdmap")
-        self.decider.mapped = fences_done
+        await self._target.call("rbd_wait_for_osdmap")
+        self._decider.mapped = fences_done
         self.wake()
 
     async def _count_hosts(self, roster: Roster) -> None:
-        if await self.reporter.count_hosts(roster):
+        if await self._reporter.count_hosts(roster):
             self.wake()
 
     async def _probe(self, peer: Member) -> None:
@@ -160,7 +185,7 @@ class Agent:
                     _, writer = await asyncio.open_connection(path.address, path.port)
                 writer.close()
         except ConnectionRefusedError:
-            self.decider.refused.add(peer.incarnation)
+            self._decider.refused.add(peer.incarnation)
             self.wake()
         except OSError:
             pass
@@ -174,4 +199,4 @@ class Agent:
         for member in roster.live():
             for nqn, own in member.report.paths.items():
                 paths.setdefault(nqn, {}).update(enumerate(own, member.group_id * _PORT_IDS_PER_GATEWAY))
-        self._reconciler.discovery.advertise(paths)
+        self._target.advertise(paths)

@@ -17,9 +17,9 @@ Kind = Literal["created", "available", "stepping down"]
 
 
 def choose(registration: Registration, standing_by: bool) -> Kind | None:
-    """The monitor gives ANA groups to the available, so while upstream gateways follow it we must not be."""
+    """The monitor gives ANA groups to available gateways. While upstream's obey it, we must not say that we are."""
     if registration.upstream or registration.availability == "DELETING":
-        # The former is our predecessor's entry: only if it times out does the monitor fence it and fail over at once.
+        # An upstream entry is our predecessor's. Stay silent: if it times out, the monitor fences it and fails over.
         return None
     if registration.availability == "AVAILABLE":
         # "created" would be taken for a quick restart, which suspends upstream's failover.
@@ -37,7 +37,7 @@ class Beacons:
     async def send(self) -> None:
         node = self._node
         registration = node.registrations.get(node.name)
-        if registration is None or node.incarnation is None:
+        if registration is None or node.target is None:
             return
         if kind := choose(registration, standing_by=node.roster.upstream is not None):
             listeners = self._listeners() if kind == "available" else []

@@ -19,7 +19,6 @@ from control.target.rpc import TargetGone
 log = logging.getLogger(__name__)
 
 _PERIODS_UNTIL_GONE = 10
-_CUT_OFF_SEC = 3
 _UPSTREAM_SCAN_SEC = 10
 _FENCE_RENEWAL_SEC = 3600
 
@@ -53,7 +52,7 @@ class Chores:
     def _leads(self) -> bool:
         """Chores for the whole group fall to one gateway. Two doing them at once is wasteful, never harmful."""
         live = self._node.roster.live()
-        return bool(live) and live[0].name == self._node.name and self._node.incarnation is not None
+        return bool(live) and live[0].name == self._node.name and self._node.target is not None
 
     async def _follow_configuration(self) -> None:
         await self._node.store.fresh()
@@ -84,16 +83,12 @@ class Chores:
             self._upstream_scanned = 0
 
     async def _inspect_target(self) -> None:
-        reconciler = self._node.running().reconciler
-        await reconciler.connections.collect_timeouts()
-        await reconciler.namespaces.reopen_broken()
+        running = self._node.running()
+        await running.collect_timeouts()
+        await running.reopen_broken()
 
     async def _steer_hosts(self) -> None:
-        """Cut off from monitors and OSDs alike, we cannot learn that a peer has taken over, so we assume it."""
-        incarnation = self._node.running()
-        cut_off = time.monotonic() - max(self._monitor_answered, incarnation.agent.last_look) > _CUT_OFF_SEC
-        peers = incarnation.agent.decider.peers() if cut_off else []
-        incarnation.reconciler.gates.set_detoured(frozenset(nqn for peer in peers for nqn in peer.report.paths))
+        self._node.steer_hosts(self._monitor_answered)
 
     async def _migrate_secrets(self) -> None:
         node = self._node
@@ -117,7 +112,7 @@ class Chores:
         self._down_since = {
             m.name: self._down_since.get(m.name, now) for m in roster.members.values() if not m.incarnation
         }
-        if not self._leads() or roster.upstream is not None or roster.fencing() or not node.running().restored:
+        if not self._leads() or roster.upstream is not None or roster.fencing() or not node.restored:
             return
         await self._forget_removed_gateways()
         absence = _PERIODS_UNTIL_GONE * settings.rebalance_period_sec
@@ -161,5 +156,6 @@ async def _repeat(chore: Callable[[], Awaitable[None]], period_sec: float) -> No
             if isinstance(error.__cause__, rados.ConnectionShutdown):
                 # Somebody has blocklisted the control plane's own client; only a new process gets another.
                 raise
-            if complaint != (complaint := str(error)):
+            if str(error) != complaint:
                 log.warning("%s", error)
+            complaint = str(error)

@@ -1,6 +1,7 @@
 """One incarnation's decisions: what to serve, whom to fence and what to write to the roster. It does no I/O.
 
-Its driver repeats: read a sight, `observe`, apply `grant` to the gates, then try to store `propose`.
+Its driver repeats: read an observation, `observe`, give the target the `assignment`, then try to store
+what `propose` returns.
 """
 
 from collections.abc import Collection, Hashable, Mapping
@@ -11,8 +12,8 @@ from msgspec.structs import replace
 from control.ha import membership
 from control.ha.liveness import Liveness
 from control.ha.placement import Placement, place
-from control.model.roster import Fence, Member, Report, Roster, Sight
-from control.model.serving import Grant
+from control.model.roster import Fence, Member, Observation, Report, Roster
+from control.model.serving import Assignment
 
 _BEATS_BEFORE_HELPING = 8
 _BEATS_BEFORE_OVERDUE = 60
@@ -36,6 +37,10 @@ class Local:
     report: Report = field(default_factory=Report)
 
 
+def _without_empty(groups: Mapping[str, set[int]]) -> dict[str, set[int]]:
+    return {nqn: found for nqn, found in groups.items() if found}
+
+
 class Decider:
     def __init__(self, name: str, incarnation: str) -> None:
         self.name = name
@@ -44,9 +49,10 @@ class Decider:
         self.roster = Roster()
         self._local = Local()
         self._placement: Placement = {}
-        self._grant = Grant()
+        self._assignment = Assignment()
         self._waited: dict[Hashable, int] = {}
-        self._debts: dict[str, Hashable] = {}
+        # By name, the peers that we are waiting for.
+        self._waiting_for: dict[str, Hashable] = {}
         # The driver's results: incarnations that refuse connections, those that it has blocklisted, and the
         # roster's `fences_done` as it was before the target's clients last fetched the newest OSD map.
         self.refused: set[str] = set()
@@ -60,41 +66,41 @@ class Decider:
     def peers(self) -> list[Member]:
         return [member for member in self.roster.live() if member.name != self.name]
 
-    def observe(self, sight: Sight, local: Local, now: float) -> None:
-        member = sight.roster.members.get(self.name)
+    def observe(self, observation: Observation, local: Local, now: float) -> None:
+        member = observation.roster.members.get(self.name)
         if member is None or member.incarnation != self._incarnation:
             raise Fenced
-        changed = sight.roster.generation != self.roster.generation or local.groups != self._local.groups
-        self.roster, self._local = sight.roster, local
+        changed = observation.roster.generation != self.roster.generation or local.groups != self._local.groups
+        self.roster, self._local = observation.roster, local
         if changed:
             self._placement = place(self.roster, local.groups)
-            self._debts = self._find_debts()
-        self._liveness.observe(sight, now)
-        self._waited = self._liveness.waited({*self._debts.values(), *(f.incarnation for f in self._pending())})
+            self._waiting_for = self._find_waits()
+        self._liveness.observe(observation, now)
+        self._waited = self._liveness.waited({*self._waiting_for.values(), *(f.incarnation for f in self._pending())})
         self.refused &= {peer.incarnation for peer in self.late_peers()}
         self.blocklisted &= {fence.incarnation for fence in self._pending()}
 
     def _pending(self) -> list[Fence]:
         return [fence for fence in self.roster.fences if not fence.done]
 
-    def _find_debts(self) -> dict[str, Hashable]:
+    def _find_waits(self) -> dict[str, Hashable]:
         """What we wait for from each peer. The value changes whenever the peer makes progress."""
-        owed: dict[str, set[tuple[str, int]]] = {}
+        to_hand_over: dict[str, set[tuple[str, int]]] = {}
         for nqn, groups in self._placement.items():
             for group, heir in groups.items():
                 if heir == self.name:
-                    owed.setdefault(self.roster.owners.get(nqn, {}).get(group, ""), set()).add((nqn, group))
+                    to_hand_over.setdefault(self.roster.owners.get(nqn, {}).get(group, ""), set()).add((nqn, group))
         return {
-            peer.name: (peer.incarnation, peer.settled, frozenset(owed.get(peer.name, ())))
+            peer.name: (peer.incarnation, peer.settled, frozenset(to_hand_over.get(peer.name, ())))
             for peer in self.peers()
-            if peer.name in owed or peer.settled < self.me.needs
+            if peer.name in to_hand_over or peer.settled < self.me.needs
         }
 
     def late_peers(self) -> list[Member]:
         return [peer for peer in self.peers() if self._liveness.is_late(peer.incarnation)]
 
     def to_blocklist(self) -> list[Fence]:
-        """Our own claims at once; another's only if it does not finish, since each attempt costs an OSD map."""
+        """The fences to carry out. Each attempt costs an OSD map, so a peer's is ours only if it does not finish."""
         live = [member.name for member in self.roster.live()]
         return [
             fence
@@ -115,13 +121,16 @@ class Decider:
         """The configuration version that the driver should catch up with."""
         return max(max(member.needs, member.settled) for member in self.roster.live())
 
-    def grant(self) -> Grant:
+    def assignment(self) -> Assignment:
         fences_seen = self.mapped >= self.roster.fences_done
         groups = {}
         for nqn, owners in self.roster.owners.items():
             heirs = self._placement.get(nqn, {})
             kept = frozenset(group for group, owner in owners.items() if owner == self.name == heirs.get(group))
-            if kept := kept if fences_seen else kept & self._grant.groups.get(nqn, frozenset()):
+            if not fences_seen:
+                # Until our clients have the last fence's OSD map, we keep what we serve and start nothing new.
+                kept &= self._assignment.groups.get(nqn, frozenset())
+            if kept:
                 groups[nqn] = kept
         peers = self.peers()
         # A peer that is settled at a version newer than ours may have seen a namespace move on again.
@@ -132,13 +141,13 @@ class Decider:
             and all(self.me.needs <= peer.settled <= self._local.version for peer in peers)
         )
         fenced = [address for fence in self.roster.fences if fence.done for address in fence.clients]
-        self._grant = Grant(
-            groups, self.me.needs if cleared else self._grant.cleared, tuple(fenced[-_FENCED_ADDRESSES_PASSED:])
+        self._assignment = Assignment(
+            groups, self.me.needs if cleared else self._assignment.cleared, tuple(fenced[-_FENCED_ADDRESSES_PASSED:])
         )
-        return self._grant
+        return self._assignment
 
     def propose(self, draining: Collection[str], now: float) -> Roster | None:
-        """`draining` names the subsystems in which the latest grant is not yet in force."""
+        """`draining` names the subsystems in which the latest assignment is not yet in force."""
         roster = self._with_own_news(self._with_ownership(draining), draining)
         for fence in self._pending():
             expired = fence.dead or now >= self._liveness.lease_end(fence.incarnation)
@@ -150,7 +159,7 @@ class Decider:
         return None if roster is self.roster else roster
 
     def _has_failed(self, peer: Member) -> bool:
-        overdue = peer.name in self._debts and self._waited[self._debts[peer.name]] >= _BEATS_BEFORE_OVERDUE
+        overdue = peer.name in self._waiting_for and self._waited[self._waiting_for[peer.name]] >= _BEATS_BEFORE_OVERDUE
         # Opening thousands of images can delay its beats, and while it serves nothing no host waits for it.
         excused = peer.report.starting and not any(peer.name in each.values() for each in self.roster.owners.values())
         return overdue or peer.incarnation in self.refused or self._liveness.is_silent(peer.incarnation, excused)
@@ -186,9 +195,8 @@ class Decider:
         owned = {
             nqn: {g for g, owner in groups.items() if owner == self.name} for nqn, groups in self.roster.owners.items()
         }
-        nonempty = [{nqn: groups for nqn, groups in each.items() if groups} for each in (ours, owned)]
         return (
-            nonempty[0] == nonempty[1] == self._grant.groups
-            and self._grant.cleared >= self._local.moved
+            _without_empty(ours) == _without_empty(owned) == self._assignment.groups
+            and self._assignment.cleared >= self._local.moved
             and self.me.report == self._local.report
         )

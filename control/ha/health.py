@@ -26,7 +26,7 @@ def problems(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Pr
         if not (member.incarnation or member.drained):
             yield member.name, Problem("gateway", member.name, "It is down: start it, or drain it if it is meant to be")
         # Our own report is cut short in the roster.
-        own = node.incarnation.reconciler.problems() if node.incarnation and member.name == node.name else None
+        own = node.target.problems() if node.target and member.name == node.name else None
         yield from ((member.name, problem) for problem in own or member.report.problems)
     if roster.upstream is not None:
         yield "", Problem("group", "upstream", "An upstream gateway is running, so ours stand by until the last stops")

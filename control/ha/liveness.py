@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from control.model.roster import Sight
+from control.model.roster import Observation
 
 BEAT_SEC = 0.25
 LEASE_SEC = 1.2
@@ -33,16 +33,16 @@ class Liveness:
         self._waits: dict[Hashable, int] = {}
         self._beats = 0
 
-    def observe(self, sight: Sight, now: float) -> None:
-        """`now` must be taken after the sight was read."""
-        self._beats = int(sight.beats.get(self._incarnation, self._beats))
+    def observe(self, observation: Observation, now: float) -> None:
+        """`now` must be taken after the observation was read."""
+        self._beats = int(observation.beats.get(self._incarnation, self._beats))
         own = self._heard.get(self._incarnation)
         stalled = own is None or now - own.first_seen > _STALL_SEC
-        watched = [member.incarnation for member in sight.roster.live()]
-        watched += [fence.incarnation for fence in sight.roster.fences if not fence.done]
+        watched = [member.incarnation for member in observation.roster.live()]
+        watched += [fence.incarnation for fence in observation.roster.fences if not fence.done]
         known, self._heard = self._heard, {}
         for incarnation in watched:
-            heard, value = known.get(incarnation), sight.beats.get(incarnation)
+            heard, value = known.get(incarnation), observation.beats.get(incarnation)
             if heard is None or heard.value != value:
                 heard = _Heard(value, now, self._beats, _BEATS_BEFORE_CLAIM)
             if stalled or value is None:

@@ -34,7 +34,7 @@ def retire(roster: Roster, name: str, claimant: str) -> Roster:
 
 
 def bury(roster: Roster, name: str, seat: str) -> Roster:
-    """For the gateway that holds `seat` while no target of its own has started: its earlier ones have all ended."""
+    """Records that every earlier target in `seat` has ended. Only the seat's holder knows that, between targets."""
     if name in roster.members and roster.members[name].seat == seat:
         roster = retire(roster, name, name)
     return replace(roster, fences=tuple(replace(f, dead=True) if f.seat == seat else f for f in roster.fences))
@@ -82,7 +82,7 @@ def yield_to_upstream(roster: Roster, clients: set[str]) -> Roster:
 
 
 def succeed_upstream(roster: Roster, clients: set[str], claimant: str) -> Roster:
-    """Nobody else fences the last upstream gateway."""
+    """Takes over from the last upstream gateway, and fences it, since nobody else will."""
     if roster.upstream is None:
         return roster
     fence = Fence(f"upstream-{roster.generation}", tuple(sorted(clients.union(roster.upstream))), claimant)

@@ -27,10 +27,11 @@ from control.store.pins import Pins
 from control.store.roster import GUARD_VALUE, RosterStore, beat_key, guard_key
 from control.store.secrets import Vault
 from control.target.clients import Clients
+from control.target.context import Context
 from control.target.process import Target, run_target
 from control.target.reconciler import Reconciler
 from control.target.rpc import TargetGone
-from control.target.subsystems import Workshop
+from control.target.running import RunningTarget
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +41,10 @@ _HAND_OVER_SEC = 10
 
 
 @dataclass
-class Incarnation:
+class _Incarnation:
     """One run of the target."""
 
-    target: Target
-    reconciler: Reconciler
+    target: RunningTarget
     agent: Agent
     restored: bool = False
 
@@ -65,7 +65,7 @@ class Node:
         self.blocklist = Blocklist(self.cluster)
         self.key_servers = KeyServers(config.kmip)
         self.registrations: dict[str, Registration] = {}
-        self.incarnation: Incarnation | None = None
+        self._incarnation: _Incarnation | None = None
         self.target_failure = ""
         self.io_stats_enabled = config.gateway.io_stats_enabled
         self.monitor_threads = Threads("monitor", 2)
@@ -82,10 +82,26 @@ class Node:
         """This gateway's own load balancing group, or 0 before it has first joined."""
         return self.roster.members[self.name].group_id if self.name in self.roster.members else 0
 
-    def running(self) -> Incarnation:
-        if self.incarnation is None:
+    @property
+    def target(self) -> RunningTarget | None:
+        """None while a new one is being started."""
+        return self._incarnation.target if self._incarnation else None
+
+    @property
+    def restored(self) -> bool:
+        """Whether the target has been given the stored configuration, and serves its share."""
+        return self._incarnation is not None and self._incarnation.restored
+
+    def running(self) -> RunningTarget:
+        return self._current().target
+
+    def _current(self) -> _Incarnation:
+        if self._incarnation is None:
             raise TargetGone
-        return self.incarnation
+        return self._incarnation
+
+    def steer_hosts(self, monitor_answered: float) -> None:
+        self._current().agent.steer_hosts(monitor_answered)
 
     def known_groups(self) -> dict[int, str]:
         """Each load balancing group, with its gateway's location."""
@@ -94,8 +110,8 @@ class Node:
 
     async def read_registrations(self) -> None:
         self.registrations = await self.monitor_threads(read_registrations, self.cluster)
-        if self.incarnation:
-            self.incarnation.agent.reporter.registration = self.registrations.get(self.name)
+        if self._incarnation:
+            self._incarnation.agent.set_registration(self.registrations.get(self.name))
 
     async def serve(self) -> None:
         """Keeps a target running. Raises only if the first one cannot start, or another gateway has our name."""
@@ -107,10 +123,10 @@ class Node:
                 await self._run_incarnation()
                 self.target_failure = "The target ended, or was fenced"
             except GatewayError as error:
-                if not started and self.incarnation is None:
+                if not started and self._incarnation is None:
                     raise
                 self.target_failure = str(error)
-            self.incarnation, started = None, True
+            self._incarnation, started = None, True
             log.warning("%s: starting a new one", self.target_failure)
             await self._leave()
             short_lived = asyncio.get_running_loop().time() - began < _SLOWEST_RESTART_SEC
@@ -136,15 +152,16 @@ class Node:
             await self._start_lease(target, clients.all[0].name, token)
             # After joining, so that no peer can have stopped waiting for a change that we miss.
             await self.store.fresh()
-            shop = Workshop(self.config, self.store, target.rpc)
-            reconciler = Reconciler(shop, clients, self.vault, self.key_servers, self.host_name, group_id)
-            agent = Agent(self.name, token, self.rosters, self.blocklist, reconciler)
-            agent.reporter.registration = self.registrations.get(self.name)
-            self.incarnation, self.target_failure = Incarnation(target, reconciler, agent), ""
+            context = Context(self.config, self.store, target.rpc)
+            reconciler = Reconciler(context, clients, self.vault, self.key_servers, self.host_name, group_id)
+            running = RunningTarget(target, reconciler)
+            agent = Agent(self.name, token, self.store, self.rosters, self.blocklist, running)
+            agent.set_registration(self.registrations.get(self.name))
+            self._incarnation, self.target_failure = _Incarnation(running, agent), ""
             self.bulletin.readers.append(agent.take_hint)
             try:
                 async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._restore(self.incarnation))
+                    tasks.create_task(self._restore(self._incarnation))
                     tasks.create_task(agent.run())
                     await target.rpc.closed.wait()
                     raise Fenced
@@ -152,11 +169,11 @@ class Node:
                 pass
             finally:
                 self.bulletin.readers.remove(agent.take_hint)
-                reconciler.stop()
+                running.stop()
 
-    async def _restore(self, incarnation: Incarnation) -> None:
-        await incarnation.reconciler.restore()
-        incarnation.agent.reporter.starting = False
+    async def _restore(self, incarnation: _Incarnation) -> None:
+        await incarnation.target.restore()
+        incarnation.agent.report_started()
         await self.until_in_place(_HAND_OVER_SEC)
         incarnation.restored = True
         log.info("Gateway %s is ready, with load balancing group %d", self.name, self.group_id)
@@ -164,7 +181,7 @@ class Node:
     async def until_in_place(self, timeout_sec: float) -> bool:
         try:
             async with asyncio.timeout(timeout_sec):
-                await self.running().agent.until_in_place()
+                await self._current().agent.until_in_place()
         except (TimeoutError, TargetGone):
             return False
         return True
@@ -216,8 +233,8 @@ class Node:
 
     async def hand_over(self) -> None:
         """Gives the peers all that they can serve."""
-        if self.incarnation:
-            self.incarnation.agent.reporter.stopping = True
+        if self._incarnation:
+            self._incarnation.agent.report_stopping()
             await self.until_in_place(_HAND_OVER_SEC)
 
     async def sign_off(self) -> None:

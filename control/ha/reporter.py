@@ -7,9 +7,10 @@ from control.ha.decider import Local
 from control.ha.placement import has_hosts
 from control.model.roster import Path, Problem, Report, Roster
 from control.model.state import State
+from control.store.configuration import Store
 from control.store.monitor import Registration
 from control.target import network
-from control.target.reconciler import Reconciler
+from control.target.running import RunningTarget
 
 # A Linux host tries to reconnect every 10 s.
 _HOSTS_RETURN_SEC = 12
@@ -17,9 +18,10 @@ _MOST_PROBLEMS = 50
 
 
 class Reporter:
-    def __init__(self, name: str, reconciler: Reconciler) -> None:
+    def __init__(self, name: str, store: Store, target: RunningTarget) -> None:
         self._name = name
-        self._reconciler = reconciler
+        self._store = store
+        self._target = target
         self.starting = True
         self.stopping = False
         self.registration: Registration | None = None
@@ -36,14 +38,12 @@ class Reporter:
 
     async def count_hosts(self, roster: Roster) -> bool:
         """True if a count changed."""
-        connections = self._reconciler.connections
-        lost, connections.recently_lost = connections.recently_lost, set()
-        for nqn in lost:
+        for nqn in self._target.take_recently_lost():
             # All of them timing out is the only sign of a host-side link that fails silently.
-            if not await connections.count_hosts(nqn):
+            if not await self._target.count_hosts(nqn):
                 self._awaited[nqn] = float("inf")
         asked = list({nqn for member in roster.live() for nqn in member.report.awaited}.union(self._awaited))
-        counts = dict(zip(asked, await asyncio.gather(*map(connections.count_hosts, asked)), strict=True))
+        counts = dict(zip(asked, await asyncio.gather(*map(self._target.count_hosts, asked)), strict=True))
         changed, self._host_counts = counts != self._host_counts, counts
         return changed
 
@@ -54,10 +54,8 @@ class Reporter:
         return any(has_hosts(me, live, nqn, assumed=True) for nqn in self._awaited)
 
     def local(self, roster: Roster) -> Local:
-        state = self._reconciler.shop.store.state
-        return Local(
-            state.version, self._reconciler.gates.moves.latest, self._groups_of(state, roster), self._report(roster)
-        )
+        state = self._store.state
+        return Local(state.version, self._target.latest_move(), self._groups_of(state, roster), self._report(roster))
 
     def _groups_of(self, state: State, roster: Roster) -> dict[str, set[int]]:
         homes = [member.group_id for member in roster.live()]
@@ -70,12 +68,11 @@ class Reporter:
         return self._groups
 
     def _report(self, roster: Roster) -> Report:
-        reconciler = self._reconciler
-        self._follow_paths(reconciler.listeners.paths(self._interfaces), roster)
+        self._follow_paths(self._target.paths(self._interfaces), roster)
         unable: dict[str, set[int]] = {}
-        for namespace, _ in reconciler.broken_namespaces():
+        for namespace, _ in self._target.broken_namespaces():
             unable.setdefault(namespace.subsystem_nqn, set()).add(namespace.anagrpid)
-        problems = reconciler.problems()
+        problems = self._target.problems()
         if (hidden := len(problems) - _MOST_PROBLEMS) > 0:
             problems[_MOST_PROBLEMS:] = [Problem("gateway", self._name, f"{hidden} more problems: ask that gateway")]
         return Report(
@@ -83,7 +80,7 @@ class Reporter:
             unable={nqn: tuple(sorted(groups)) for nqn, groups in unable.items()},
             awaited=tuple(sorted(self._awaited)),
             host_counts=self._host_counts,
-            addresses=reconciler.listeners.addresses,
+            addresses=self._target.addresses(),
             problems=tuple(problems),
             location=self.registration.location if self.registration else "",
             retiring=self.stopping or bool(self.registration and not self.registration.enabled),

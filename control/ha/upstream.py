@@ -23,8 +23,8 @@ async def is_present(state_object: OmapObject, registrations: Mapping[str, Regis
     answers: asyncio.Queue[int | None] = asyncio.Queue()
     state_object.notify(done=lambda count: loop.call_soon_threadsafe(answers.put_nowait, count))
     if (count := await answers.get()) is None:
-        # A watcher that does not answer may be slow, unless the monitor has given up on it. Where the monitor knows
-        # us too, we may have taken over the dead one's entry, and one that it does not hold available serves nothing.
+        # A watcher did not answer. Take it for a slow upstream gateway, unless the monitor has given up on one, or
+        # the monitor knows us: then it would have listed any upstream gateway that serves, and it listed none.
         return "UNAVAILABLE" not in availability and our_name not in registrations
     return count > 0
 

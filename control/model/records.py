@@ -203,7 +203,8 @@ class Socket(NamedTuple):
     transport: Transport = "TCP"
 
     def __str__(self) -> str:
-        return endpoint(self.address, self.port) + " (RDMA)" * (self.transport == "RDMA")
+        text = endpoint(self.address, self.port)
+        return f"{text} (RDMA)" if self.transport == "RDMA" else text
 
     def covers(self, other: "Socket") -> bool:
         wildcard = parse_address(self.address).is_unspecified and (":" in self.address) == (":" in other.address)

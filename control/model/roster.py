@@ -32,8 +32,9 @@ class Report(Struct, frozen=True):
     paths: dict[str, tuple[Path, ...]] = field(default_factory=dict)
     # By subsystem, the ANA groups that hold a namespace that this gateway cannot open.
     unable: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    # Subsystems whose hosts may not have found it yet, and for anybody's such subsystem, how many have.
+    # Subsystems whose hosts may not have connected to this gateway yet.
     awaited: tuple[str, ...] = ()
+    # For each subsystem that any gateway awaits, how many hosts are connected here.
     host_counts: dict[str, int] = field(default_factory=dict)
     addresses: tuple[str, ...] = ()
     problems: tuple[Problem, ...] = ()
@@ -52,7 +53,7 @@ class Member(Struct, frozen=True):
     host_name: str
     addr: str
     port: int
-    # Equal only for gateways that cannot both be running.
+    # Its machine's boot, network namespace and management port. Two gateways with one seat cannot both be running.
     seat: str
     # Its control plane's Ceph client, which writes no image data and is never fenced.
     manager: str = ""
@@ -60,9 +61,9 @@ class Member(Struct, frozen=True):
     clients: tuple[str, ...] = ()
     drained: bool = False
     report: Report = field(default_factory=Report)
-    # It serves nothing that the configuration of this version, or a later one, takes from it.
+    # It has read the configuration up to this version, and has withdrawn every image that this moved away from it.
     settled: int = 0
-    # It waits for every peer to be settled at this version.
+    # It serves a namespace that moved to it only once every peer's `settled` has reached this version.
     needs: int = 0
 
     @property
@@ -98,7 +99,7 @@ class Roster(Struct, frozen=True):
         return any(not fence.done for fence in self.fences)
 
 
-class Sight(Struct, frozen=True):
+class Observation(Struct, frozen=True):
     """The roster and the heartbeats, by incarnation, at one instant."""
 
     roster: Roster

@@ -39,7 +39,9 @@ class Moves:
 
 
 @dataclass(frozen=True)
-class Grant:
+class Assignment:
+    """What the group lets this gateway serve."""
+
     # By subsystem, the ANA groups to serve.
     groups: Mapping[str, frozenset[int]] = field(default_factory=dict)
     # No other gateway still acts on a configuration older than this version.

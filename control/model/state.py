@@ -62,7 +62,7 @@ class Scope:
     def named_hosts(self) -> list[Host]:
         return [host for host in self.all(Host) if host.host_nqn != ANY]
 
-    def admits(self, host_nqn: str) -> bool:
+    def allows_host(self, host_nqn: str) -> bool:
         return self.allows_any_host or self.get(Host, host_nqn) is not None
 
     def namespace(self, nsid: int) -> Namespace:

@@ -109,7 +109,7 @@ class Agent:
                 self.volumes.may_initialize.discard(name)
 
     async def detach(self, name: str) -> str:
-        """Returns why it has not gone yet, if so."""
+        """Returns a warning if the volume has not gone yet."""
         async with self._requests[name]:
             require(name in self.store.card.volumes, f"There is no volume {name!r}", errno.ENOENT)
             return await self._remove(name)
@@ -154,7 +154,7 @@ class Agent:
         self.directory.refresh()
         for paths in self.initiators:
             with contextlib.suppress(GatewayError):
-                await paths.settle(_DETACH_SEC)
+                await paths.wait_removed(_DETACH_SEC)
         if name not in self.store.card.volumes:
             return ""
         return f"{self.failure(name) or 'It is waiting for I/O'}. The agent will finish the removal."
@@ -174,7 +174,7 @@ class Agent:
         return await directory.look_up(remote.discovery, self.host_nqn, remote.nqn, remote.access)
 
     async def _record(self, request: Request) -> None:
-        """All that can be checked beforehand is, and nothing waits between choosing a place and taking it."""
+        """Checks all that it can first. Nothing is awaited between choosing a place and storing the volume there."""
         volume, remote, link = request.volume, request.remote, None
         if volume.encrypted:
             await self._keys.xts_key(volume)
@@ -193,7 +193,7 @@ class Agent:
         self.store.add(volume, link)
 
     def _link(self, remote: Remote, paths: frozenset[Path]) -> Link:
-        """Two groups may use one NQN, so it takes a common gateway to make it the same subsystem."""
+        """An existing link if it has this NQN and a gateway in common (two groups may use one NQN), else a new one."""
         addresses = {path.address for path in paths}
         for link in self.store.card.links.values():
             if link.nqn == remote.nqn and any(path.address in addresses for path in link.paths):

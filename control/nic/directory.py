@@ -20,7 +20,7 @@ _FORGET_SEC = 60
 
 
 def usable_paths(entries: Iterable[Entry], nqn: str, access: Access) -> frozenset[Path]:
-    """With a PSK, never a path in clear text."""
+    """The subsystem's paths that suit `access`. With a PSK, those without TLS are left out."""
     wanted = nqn, access.transport, bool(access.psk)
     return frozenset(entry.path for entry in entries if (entry.nqn, entry.transport, entry.tls) == wanted)
 
@@ -30,7 +30,7 @@ async def look_up(service: Path, host_nqn: str, nqn: str, access: Access) -> fro
     causes = "check the NQN, that it has a listener, and `host add`"
     require(entries, f"{service} offers no subsystem {nqn} to host {host_nqn}: {causes}", errno.EACCES)
     paths = usable_paths(entries, nqn, access)
-    kinds = sorted({entry.transport + " with TLS" * entry.tls for entry in entries})
+    kinds = sorted({f"{entry.transport} with TLS" if entry.tls else entry.transport for entry in entries})
     require(paths, f"{nqn} listens on {' and '.join(kinds)} only: see --transport and --psk-file", errno.ENOPROTOOPT)
     return paths
 

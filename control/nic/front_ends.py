@@ -107,7 +107,7 @@ class VirtualFrontEnds:
         await self._subsystems.expose(volume.device, volume, address)
 
     async def withdraw(self, volume: Volume, device_shared: bool) -> None:
-        """Once the disk has been deleted, which takes a namespace with it."""
+        """Call this after deleting the disk, which has already removed its namespace."""
         if volume.front_end == FrontEnd.VFIO_USER:
             if not device_shared:
                 await self._subsystems.delete(volume.device)

@@ -64,7 +64,7 @@ class Images:
         )
 
     async def _drop_idle_client(self) -> bool:
-        """False if images are using it, which proves that its address is the last one recorded."""
+        """Deletes the Ceph client. False if images are using it: then its address is the last one recorded."""
         try:
             await self._app.call("rbd_client_delete", name=_CLIENT)
         except TargetError as error:

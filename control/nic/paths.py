@@ -81,12 +81,12 @@ class Paths:
                 self._jobs.start(job)
         return [job for job in self._jobs.running if job.arguments not in wanted]
 
-    async def settle(self, timeout_sec: float) -> None:
+    async def wait_removed(self, timeout_sec: float) -> None:
         """Waits until the paths that no volume needs have gone."""
         await self._jobs.wait(await self.refresh(), timeout_sec)
 
     def _volumes(self) -> list[Volume]:
-        """Our application also looks at a volume for SNAP, once, to see that it is not encrypted."""
+        """Those that this initiator needs. Ours also needs a SNAP volume while attaching, to check for encryption."""
         return [
             volume
             for volume in self._store.card.volumes.values()

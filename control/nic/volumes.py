@@ -51,7 +51,7 @@ class Volumes:
         if volume.image:
             await self._images.open(volume, volume.image)
         if volume.phase == Phase.ATTACHING:
-            volume = await self._admit(volume)
+            volume = await self._check_and_identify(volume)
         if volume.runs_in_snap:
             disk = (await self._namespace(self._snap_paths, volume))["name"]
         else:
@@ -64,8 +64,8 @@ class Volumes:
         else:
             await self.snap.expose(volume, disk if volume.runs_in_snap else await self.snap.relay(volume))
 
-    async def _admit(self, volume: Volume) -> Volume:
-        """Only at the first attach: later a host could have written anything to its own plain disk."""
+    async def _check_and_identify(self, volume: Volume) -> Volume:
+        """Only at the first attach: later, a host may have written what looks like a label to a plain volume."""
         base = await self._base(volume)
         if not volume.encrypted:
             labelled = (await self._read_label(base))[0].startswith(label.MAGIC)
@@ -146,7 +146,7 @@ class Volumes:
                 await self.snap.end_relay(volume)
             elif volume.uuid and await self._snap_paths.app.bdev(volume.uuid):
                 await _limit(self._snap_paths.app, volume.uuid, Limits())
-        # From the bottom, where I/O may be waiting for a path.
+        # The lowest block device goes first, since I/O may be waiting there for a path.
         cipher, data, key_name = _encryption_names(volume)
         if volume.encrypted:
             await self._own.remove("nic_disk_delete", name=data)

@@ -21,7 +21,7 @@ from control.store.codec import VERSION_KEY
 log = logging.getLogger(__name__)
 
 Plan = Callable[[State], Change]
-# Gets the change, and whether it is exactly one commit.
+# Called with each change, and whether that is exactly one commit rather than the sum of several.
 Observer = Callable[[Change, bool], None]
 
 _HINT_WAIT_SEC = 0.02

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from control.model.errors import GatewayError, require
-from control.model.roster import ROSTER_FORMAT, Roster, Sight
+from control.model.roster import ROSTER_FORMAT, Observation, Roster
 from control.store.bulletin import Bulletin, Hint
 from control.store.ceph import Cluster, Threads
 
@@ -38,20 +38,20 @@ class RosterStore:
         self._threads = Threads("roster", 4)
         self.latest = Roster()
 
-    async def look(self) -> Sight:
+    async def look(self) -> Observation:
         known = self.latest
-        sight = await self._threads(self._read, known)
-        # Even a lower generation is news, if nothing else came meanwhile: the object was replaced.
+        observation = await self._threads(self._read, known)
+        # Keep what was read unless a newer roster arrived meanwhile. A lower generation means a replaced object.
         if self.latest is known:
-            self.latest = sight.roster
-        self._remember(sight.roster)
-        return sight
+            self.latest = observation.roster
+        self._remember(observation.roster)
+        return observation
 
-    def _read(self, roster: Roster) -> Sight:
+    def _read(self, roster: Roster) -> Observation:
         while True:
             polled = self.object.page(_POLLED)
             if int(polled.pop(_GENERATION_KEY, b"0")) == roster.generation:
-                return Sight(roster, {key.removeprefix(beat_key("")): value for key, value in polled.items()})
+                return Observation(roster, {key.removeprefix(beat_key("")): value for key, value in polled.items()})
             roster = self._decode(self.object.get(_DOCUMENT_KEY).get(_DOCUMENT_KEY))
 
     def _decode(self, document: bytes | None) -> Roster:

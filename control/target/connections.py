@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from control.model.records import Socket
+from control.target.context import Context
 from control.target.listeners import socket_of
-from control.target.subsystems import Workshop
 
 
 @dataclass(frozen=True)
@@ -16,19 +16,18 @@ class Connection:
 
 
 class Connections:
-    def __init__(self, shop: Workshop) -> None:
-        self._shop = shop
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._next_notification = 0
         # By subsystem.
         self._timed_out: dict[str, set[str]] = {}
-        # Subsystems that have lost a host since somebody last emptied this set.
-        self.recently_lost: set[str] = set()
+        self._recently_lost: set[str] = set()
 
     async def of(self, nqn: str) -> list[Connection]:
-        if not self._shop.usable(nqn):
+        if not self._context.usable(nqn):
             return []
-        queues = self._shop.rpc.call("nvmf_subsystem_get_qpairs", nqn=nqn)
-        controllers = await self._shop.rpc.call("nvmf_subsystem_get_controllers", nqn=nqn)
+        queues = self._context.rpc.call("nvmf_subsystem_get_qpairs", nqn=nqn)
+        controllers = await self._context.rpc.call("nvmf_subsystem_get_controllers", nqn=nqn)
         listeners = {queue["cntlid"]: queue["listen_address"] for queue in await queues if queue["state"] == "enabled"}
         return [
             Connection(each["hostnqn"], each["cntlid"], each["num_io_qpairs"], socket_of(at))
@@ -40,14 +39,19 @@ class Connections:
         return len({connection.host_nqn for connection in await self.of(nqn)})
 
     async def collect_timeouts(self) -> None:
-        for event in await self._shop.rpc.call("notify_get_notifications", id=self._next_notification):
+        for event in await self._context.rpc.call("notify_get_notifications", id=self._next_notification):
             self._next_notification = max(self._next_notification, event["id"] + 1)
             if event["type"] == "host_keepalive_timeout":
                 host_nqn, nqn, _ = event["ctx"].rsplit("_", 2)
                 self._timed_out.setdefault(nqn, set()).add(host_nqn)
-                self.recently_lost.add(nqn)
-        for nqn in self._timed_out.keys() - self._shop.subsystems.keys():
+                self._recently_lost.add(nqn)
+        for nqn in self._timed_out.keys() - self._context.subsystems.keys():
             del self._timed_out[nqn]
+
+    def take_recently_lost(self) -> set[str]:
+        """The subsystems in which a host has timed out since the last call."""
+        lost, self._recently_lost = self._recently_lost, set()
+        return lost
 
     def timed_out(self, nqn: str, clear: bool = False) -> set[str]:
         return self._timed_out.pop(nqn, set()) if clear else set(self._timed_out.get(nqn, ()))

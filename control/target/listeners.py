@@ -12,9 +12,9 @@ from control.model.records import Listener, Socket
 from control.model.roster import Path
 from control.model.rules.listeners import automatic
 from control.target import network
+from control.target.context import Context
 from control.target.jobs import Job
 from control.target.rpc import TargetError
-from control.target.subsystems import Workshop
 
 
 def listen_address(socket: Socket) -> dict[str, str]:
@@ -27,8 +27,8 @@ def socket_of(address: Mapping[str, Any]) -> Socket:
 
 
 class Listeners:
-    def __init__(self, shop: Workshop, host_name: str, on_change: Callable[[str], list[Job]]) -> None:
-        self._shop = shop
+    def __init__(self, context: Context, host_name: str, on_change: Callable[[str], list[Job]]) -> None:
+        self._context = context
         self._host_name = host_name
         self._on_change = on_change
         # What network masks are matched against. Like upstream's, it changes only when asked to.
@@ -42,7 +42,7 @@ class Listeners:
         return Job(self.apply, (nqn, socket))
 
     def wanted(self, nqn: str) -> dict[Socket, bool]:
-        scope, live = self._shop.store.state.scope(nqn), self._shop.usable(nqn)
+        scope, live = self._context.state.scope(nqn), self._context.usable(nqn)
         if not (scope.exists and live and live.listening):
             return {}
         stored = [listener for listener in scope.all(Listener) if listener.host_name == self._host_name]
@@ -53,37 +53,37 @@ class Listeners:
         return [self.job(nqn, socket) for socket in sockets]
 
     def start_all(self, nqn: str) -> list[Job]:
-        return [self._shop.jobs.start(job) for job in self.jobs(nqn)]
+        return [self._context.jobs.start(job) for job in self.jobs(nqn)]
 
     def rescan(self) -> list[Job]:
         self.addresses = tuple(sorted(network.scan()))
-        return [job for nqn in self._shop.subsystems for job in self.start_all(nqn)]
+        return [job for nqn in self._context.subsystems for job in self.start_all(nqn)]
 
     async def apply(self, nqn: str, socket: Socket) -> None:
-        # Looping, because `jobs` cannot see a listener that is still being added.
+        # A listener that is deleted while it is being added gets no job of its own, so look again after each step.
         while (secure := self.wanted(nqn).get(socket)) != self.active.get(nqn, {}).get(socket):
             if socket in self.active.get(nqn, {}):
                 await self._remove(nqn, socket)
             elif secure is not None:
                 await self._add(nqn, socket, secure)
-            await self._shop.jobs.wait(self._on_change(nqn))
+            await self._context.jobs.wait(self._on_change(nqn))
 
     async def _add(self, nqn: str, socket: Socket, secure: bool) -> None:
         if socket.transport == "RDMA":
             lack = f"{self._host_name} has no RDMA device, or /dev/infiniband is not passed to the gateway's container"
             require(network.has_rdma_device(), lack, errno.ENODEV)
-            require(self._shop.config.spdk.has_rdma, "RDMA is off: set [spdk] transports = tcp rdma", errno.ENOTSUP)
+            require(self._context.config.spdk.has_rdma, "RDMA is off: set [spdk] transports = tcp rdma", errno.ENOTSUP)
         # Subsystems share the socket, so the second would silently get the first one's security.
         require(
             self._security.get(socket, (secure, 0))[0] == secure,
             f"{socket} is in use {'without' if secure else 'with'} TLS: choose another port",
             errno.EADDRINUSE,
         )
-        members = self._shop.subsystems[nqn].members
+        members = self._context.subsystems[nqn].members
         members.add(self.job(nqn, socket))
         self._count_user(socket, secure, 1)
         try:
-            await self._shop.rpc.call(
+            await self._context.rpc.call(
                 "nvmf_subsystem_add_listener",
                 nqn=nqn,
                 listen_address=listen_address(socket),
@@ -97,11 +97,11 @@ class Listeners:
         self.active.setdefault(nqn, {})[socket] = secure
 
     async def _remove(self, nqn: str, socket: Socket) -> None:
-        await self._shop.rpc.call("nvmf_subsystem_remove_listener", nqn=nqn, listen_address=listen_address(socket))
+        await self._context.rpc.call("nvmf_subsystem_remove_listener", nqn=nqn, listen_address=listen_address(socket))
         self._count_user(socket, self.active[nqn].pop(socket), -1)
         if not self.active[nqn]:
             del self.active[nqn]
-        self._shop.subsystems[nqn].members.discard(self.job(nqn, socket))
+        self._context.subsystems[nqn].members.discard(self.job(nqn, socket))
 
     def _count_user(self, socket: Socket, secure: bool, step: int) -> None:
         users = self._security.pop(socket, (secure, 0))[1] + step
@@ -110,7 +110,7 @@ class Listeners:
 
     def paths(self, interfaces: dict[str, network.Interface]) -> dict[str, tuple[Path, ...]]:
         """The listeners that hosts can reach now."""
-        config = self._shop.config
+        config = self._context.config
         preferred = (
             config.gateway.addr if names.parse_address(config.discovery.addr).is_unspecified else config.discovery.addr
         )
@@ -138,13 +138,13 @@ def _explain(socket: Socket, error: TargetError) -> GatewayError:
 
 
 class Discovery:
-    def __init__(self, shop: Workshop) -> None:
-        self._shop = shop
+    def __init__(self, context: Context) -> None:
+        self._context = context
         # By subsystem, the group's working listeners, each with a port ID that is unique in the subsystem.
         self._paths: Mapping[str, Mapping[int, Path]] = {}
 
     def listen_job(self) -> Job:
-        return Job(self.listen, (Socket(self._shop.config.discovery.addr, self._shop.config.discovery.port),))
+        return Job(self.listen, (Socket(self._context.config.discovery.addr, self._context.config.discovery.port),))
 
     def job(self, nqn: str) -> Job:
         return Job(self.apply, (nqn,))
@@ -153,11 +153,11 @@ class Discovery:
         changed = [nqn for nqn in paths.keys() | self._paths.keys() if paths.get(nqn) != self._paths.get(nqn)]
         self._paths = paths
         for nqn in changed:
-            self._shop.jobs.start(self.job(nqn))
+            self._context.jobs.start(self.job(nqn))
 
     async def listen(self, socket: Socket) -> None:
         try:
-            await self._shop.rpc.call(
+            await self._context.rpc.call(
                 "nvmf_subsystem_add_listener", nqn=names.DISCOVERY_NQN, listen_address=listen_address(socket)
             )
         except TargetError as error:
@@ -168,4 +168,4 @@ class Discovery:
             {**listen_address(path.socket), "secure": path.secure, "portid": port_id}
             for port_id, path in self._paths.get(nqn, {}).items()
         ]
-        await self._shop.rpc.call("gateway_set_discovery", nqn=nqn, entries=entries)
+        await self._context.rpc.call("gateway_set_discovery", nqn=nqn, entries=entries)

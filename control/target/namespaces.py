@@ -10,12 +10,19 @@ from control.model.errors import require
 from control.model.records import QOS_LIMITS, Namespace, Qos, SizeRefresh
 from control.store.kmip import KeyServers
 from control.target.clients import Client, Clients
-from control.target.gates import Gates
+from control.target.context import Context
 from control.target.jobs import Job
-from control.target.subsystems import Workshop
+from control.target.serving import Serving
 
 _OPENS_AT_ONCE = 32
 _SLOW_OPEN_SEC = 1
+# SPDK's name for each stored limit.
+_QOS_PARAMETERS = {
+    "rw_ios_per_second": "rw_ios_per_sec",
+    "rw_mbytes_per_second": "rw_mbytes_per_sec",
+    "r_mbytes_per_second": "r_mbytes_per_sec",
+    "w_mbytes_per_second": "w_mbytes_per_sec",
+}
 
 
 @dataclass
@@ -49,10 +56,10 @@ def _identity(namespace: Namespace) -> tuple[object, ...]:
 
 
 class Namespaces:
-    def __init__(self, shop: Workshop, clients: Clients, gates: Gates, key_servers: KeyServers) -> None:
-        self._shop = shop
+    def __init__(self, context: Context, clients: Clients, serving: Serving, key_servers: KeyServers) -> None:
+        self._context = context
         self._clients = clients
-        self._gates = gates
+        self._serving = serving
         self._key_servers = key_servers
         self._open_slots = asyncio.Semaphore(_OPENS_AT_ONCE)
         self._occupants: dict[str, str] = {}
@@ -64,14 +71,14 @@ class Namespaces:
         return Job(self.apply, (uuid.lower(),))
 
     async def reopen_broken(self) -> None:
-        for info in await self._shop.rpc.call("bdev_rbd_get_images", faulty=True):
+        for info in await self._context.rpc.call("bdev_rbd_get_images", faulty=True):
             if live := self.live.get(uuid := info["name"].removeprefix("bdev_").lower()):
                 live.broken = True
-                self._shop.jobs.start(self.job(uuid))
+                self._context.jobs.start(self.job(uuid))
 
     def _wanted(self, uuid: str) -> Namespace | None:
-        namespace = self._shop.store.state.by_uuid.get(uuid)
-        return namespace if namespace and self._shop.usable(namespace.subsystem_nqn) else None
+        namespace = self._context.state.by_uuid.get(uuid)
+        return namespace if namespace and self._context.usable(namespace.subsystem_nqn) else None
 
     async def apply(self, uuid: str) -> None:
         while True:
@@ -83,7 +90,7 @@ class Namespaces:
             else:
                 break
         if wanted and live:
-            self._shop.subsystems[wanted.subsystem_nqn].members.add(self.job(uuid))
+            self._context.subsystems[wanted.subsystem_nqn].members.add(self.job(uuid))
             await self._set_size(live, wanted)
             await self._set_qos(live, wanted)
             await self._set_access(live.attachment or await self._attach(uuid, live, wanted), wanted)
@@ -104,12 +111,12 @@ class Namespaces:
                 del self.opening[uuid]
 
     async def _open(self, uuid: str, namespace: Namespace) -> None:
-        scope = self._shop.store.state.scope(namespace.subsystem_nqn)
+        scope = self._context.state.scope(namespace.subsystem_nqn)
         async with self._open_slot(uuid):
             passphrases = await self._key_servers.passphrases(scope, namespace)
             client = await self._clients.acquire(namespace.anagrpid)
             try:
-                await self._shop.rpc.call(
+                await self._context.rpc.call(
                     "bdev_rbd_create",
                     name=namespace.bdev_name,
                     uuid=namespace.uuid,
@@ -120,7 +127,7 @@ class Namespaces:
                     block_size=namespace.block_size,
                     read_only=namespace.read_only,
                     auto_resize=not namespace.disable_auto_resize,
-                    direct=self._shop.config.spdk.direct_path,
+                    direct=self._context.config.spdk.direct_path,
                     encryption=[
                         {"format": entry.format, "passphrase": passphrase}
                         for entry, passphrase in zip(namespace.encryption, passphrases, strict=True)
@@ -129,32 +136,32 @@ class Namespaces:
             except Exception:
                 client.images -= 1
                 raise
-        self._shop.images_opened += 1
+        self._context.images_opened += 1
         refresh = scope.get(SizeRefresh, namespace.nsid)
         self.live[uuid] = LiveNamespace(namespace, client, not namespace.disable_auto_resize, refresh)
 
     async def _close(self, uuid: str, live: LiveNamespace) -> None:
         record = live.record
         # Drained first: removing a namespace pauses its subsystem's admin queues until its I/O has ended.
-        await self._gates.retract(uuid)
+        await self._serving.retract(uuid)
         if live.attachment:
-            await self._shop.rpc.call("nvmf_subsystem_remove_ns", nqn=record.subsystem_nqn, nsid=record.nsid)
+            await self._context.rpc.call("nvmf_subsystem_remove_ns", nqn=record.subsystem_nqn, nsid=record.nsid)
             live.attachment = None
         if self._occupants.get(record.key) == uuid:
             del self._occupants[record.key]
-        if subsystem := self._shop.subsystems.get(record.subsystem_nqn):
+        if subsystem := self._context.subsystems.get(record.subsystem_nqn):
             subsystem.members.discard(self.job(uuid))
-        await self._shop.rpc.call("bdev_rbd_delete", name=record.bdev_name)
+        await self._context.rpc.call("bdev_rbd_delete", name=record.bdev_name)
         live.client.images -= 1
         del self.live[uuid]
 
     async def _attach(self, uuid: str, live: LiveNamespace, namespace: Namespace) -> _Attachment:
         if (occupant := self._occupants.get(namespace.key, uuid)) != uuid:
-            await self._shop.jobs.wait([self.job(occupant)], _SLOW_OPEN_SEC)
+            await self._context.jobs.wait([self.job(occupant)], _SLOW_OPEN_SEC)
         free = self._occupants.setdefault(namespace.key, uuid) == uuid
         require(free, f"The previous namespace {namespace.nsid} is still being removed", errno.EAGAIN)
-        await self._gates.offer(namespace)
-        await self._shop.rpc.call(
+        await self._serving.offer(namespace)
+        await self._context.rpc.call(
             "nvmf_subsystem_add_ns",
             nqn=namespace.subsystem_nqn,
             namespace={
@@ -169,32 +176,34 @@ class Namespaces:
         return live.attachment
 
     async def _set_size(self, live: LiveNamespace, namespace: Namespace) -> None:
-        refresh = self._shop.store.state.scope(namespace.subsystem_nqn).get(SizeRefresh, namespace.nsid)
+        refresh = self._context.state.scope(namespace.subsystem_nqn).get(SizeRefresh, namespace.nsid)
         auto_resize = not namespace.disable_auto_resize
         if (refresh, auto_resize) != (live.refresh, live.auto_resize):
             grow = auto_resize or refresh != live.refresh
-            await self._shop.rpc.call("bdev_rbd_refresh", name=namespace.bdev_name, auto_resize=auto_resize, grow=grow)
+            await self._context.rpc.call(
+                "bdev_rbd_refresh", name=namespace.bdev_name, auto_resize=auto_resize, grow=grow
+            )
             live.refresh, live.auto_resize = refresh, auto_resize
 
     async def _set_qos(self, live: LiveNamespace, namespace: Namespace) -> None:
-        qos = self._shop.store.state.scope(namespace.subsystem_nqn).get(Qos, namespace.nsid)
+        qos = self._context.state.scope(namespace.subsystem_nqn).get(Qos, namespace.nsid)
         limits = tuple(getattr(qos, name, 0) for name in QOS_LIMITS)
         if limits != live.limits:
-            parameters = {name.removesuffix("ond"): limit for name, limit in zip(QOS_LIMITS, limits, strict=True)}
-            if timeslice := self._shop.config.spdk.qos_timeslice_in_usecs:
+            parameters = {_QOS_PARAMETERS[name]: limit for name, limit in zip(QOS_LIMITS, limits, strict=True)}
+            if timeslice := self._context.config.spdk.qos_timeslice_in_usecs:
                 parameters["timeslice_in_usecs"] = timeslice
-            await self._shop.rpc.call("bdev_set_qos_limit", name=namespace.bdev_name, **parameters)
+            await self._context.rpc.call("bdev_set_qos_limit", name=namespace.bdev_name, **parameters)
             live.limits = limits
 
     async def _set_access(self, attachment: _Attachment, namespace: Namespace) -> None:
-        call, place = self._shop.rpc.call, {"nqn": namespace.subsystem_nqn, "nsid": namespace.nsid}
+        call, place = self._context.rpc.call, {"nqn": namespace.subsystem_nqn, "nsid": namespace.nsid}
         if attachment.group != namespace.anagrpid:
             await call("nvmf_subsystem_set_ns_ana_group", anagrpid=namespace.anagrpid, **place)
             attachment.group = namespace.anagrpid
         if attachment.masked != namespace.no_auto_visible:
             await call("nvmf_subsystem_set_ns_visibility", auto_visible=not namespace.no_auto_visible, **place)
             attachment.masked, attachment.hosts = namespace.no_auto_visible, set()
-        listed = self._shop.store.state.scope(namespace.subsystem_nqn).namespace_hosts.get(namespace.nsid, ())
+        listed = self._context.state.scope(namespace.subsystem_nqn).namespace_hosts.get(namespace.nsid, ())
         wanted = set(listed if attachment.masked else ())
         for host in attachment.hosts - wanted:
             await call("nvmf_ns_remove_host", host=host, **place)

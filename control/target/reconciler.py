@@ -11,13 +11,14 @@ from control.store.kmip import KeyServers
 from control.store.secrets import Vault
 from control.target.clients import Clients
 from control.target.connections import Connections
-from control.target.gates import Gates
+from control.target.context import Context
 from control.target.hosts import Hosts
 from control.target.jobs import Job
 from control.target.listeners import Discovery, Listeners
 from control.target.namespaces import Namespaces
 from control.target.rpc import TargetGone
-from control.target.subsystems import Subsystems, Workshop
+from control.target.serving import Serving
+from control.target.subsystems import Subsystems
 
 _HUNG_OPEN_SEC = 2
 
@@ -25,37 +26,37 @@ _HUNG_OPEN_SEC = 2
 class Reconciler:
     def __init__(
         self,
-        shop: Workshop,
+        context: Context,
         clients: Clients,
         vault: Vault,
         key_servers: KeyServers,
         host_name: str,
         group_id: int,
     ) -> None:
-        self.shop = shop
-        self.jobs = shop.jobs
-        self.gates = Gates(shop)
-        self.namespaces = Namespaces(shop, clients, self.gates, key_servers)
-        self.hosts = Hosts(shop, vault)
-        self.listeners = Listeners(shop, host_name, self._listeners_changed)
-        self.discovery = Discovery(shop)
-        self.subsystems = Subsystems(shop, group_id, self._start_contents, self.listeners.start_all)
-        self.connections = Connections(shop)
+        self.context = context
+        self.jobs = context.jobs
+        self.serving = Serving(context)
+        self.namespaces = Namespaces(context, clients, self.serving, key_servers)
+        self.hosts = Hosts(context, vault)
+        self.listeners = Listeners(context, host_name, self._listeners_changed)
+        self.discovery = Discovery(context)
+        self.subsystems = Subsystems(context, group_id, self._start_contents, self.listeners.start_all)
+        self.connections = Connections(context)
         # Called when anything changes that the group should know of.
         self.on_change: Callable[[], None] = lambda: None
-        self.jobs.on_failures_changed = lambda: self.on_change()
+        self.jobs.on_failures_changed = self.serving.on_withdrawn = lambda: self.on_change()
 
     async def restore(self) -> None:
-        self.shop.store.observers.append(self._observe)
-        await self.jobs.wait([self.jobs.start(self.subsystems.job(nqn)) for nqn in self.shop.store.state.scopes])
+        self.context.store.observers.append(self._observe)
+        await self.jobs.wait([self.jobs.start(self.subsystems.job(nqn)) for nqn in self.context.state.scopes])
         await self.jobs.wait([self.jobs.start(self.discovery.listen_job())])
 
     def stop(self) -> None:
-        if self._observe in self.shop.store.observers:
-            self.shop.store.observers.remove(self._observe)
+        if self._observe in self.context.store.observers:
+            self.context.store.observers.remove(self._observe)
         self.jobs.stop()
 
-    async def settle(self, change: Change, timeout_sec: float) -> GatewayError | None:
+    async def wait_applied(self, change: Change, timeout_sec: float) -> GatewayError | None:
         """Waits for a committed change to be applied here. Returns the first failure; raises TimeoutError."""
         jobs = list(self._jobs_for(change))
         async with asyncio.timeout(timeout_sec):
@@ -67,7 +68,7 @@ class Reconciler:
         return next((failure for failure in failures if failure and not isinstance(failure, TargetGone)), None)
 
     def _observe(self, change: Change, single_commit: bool) -> None:
-        self.gates.note(change, single_commit)
+        self.serving.note(change, single_commit)
         for job in set(self._jobs_for(change)):
             self.jobs.start(job)
         self.on_change()
@@ -78,7 +79,7 @@ class Reconciler:
 
     def _jobs_for_record(self, record: Record) -> Iterator[Job]:
         nqn = record.subsystem_nqn
-        scope = self.shop.store.state.scope(nqn)
+        scope = self.context.state.scope(nqn)
         match record:
             case Subsystem():
                 yield self.subsystems.job(nqn)
@@ -97,20 +98,20 @@ class Reconciler:
                 yield from (self.namespaces.job(each.uuid) for each in scope.all(Namespace) if each.encryption)
 
     def _start_contents(self, nqn: str) -> list[Job]:
-        scope = self.shop.store.state.scope(nqn)
+        scope = self.context.state.scope(nqn)
         jobs = [self.hosts.job(nqn, host.host_nqn) for host in scope.all(Host)]
         jobs += [self.namespaces.job(namespace.uuid) for namespace in scope.all(Namespace)]
         return [self.jobs.start(job) for job in jobs]
 
     def _listeners_changed(self, nqn: str) -> list[Job]:
         self.on_change()
-        return [self.jobs.start(self.gates.ana_job(nqn))]
+        return [self.jobs.start(self.serving.ana_job(nqn))]
 
     def broken_namespaces(self) -> Iterator[tuple[Namespace, str]]:
         """The stored namespaces that this gateway cannot serve, with the reason."""
-        by_uuid = self.shop.store.state.by_uuid
+        by_uuid = self.context.state.by_uuid
         for job, error in self.jobs.failures.items():
-            if job.apply in (self.namespaces.apply, self.gates.apply) and job.arguments[0] in by_uuid:
+            if job.apply in (self.namespaces.apply, self.serving.apply) and job.arguments[0] in by_uuid:
                 yield by_uuid[job.arguments[0]], str(error)
         hung_before = asyncio.get_running_loop().time() - _HUNG_OPEN_SEC
         for uuid, since in self.namespaces.opening.items():
@@ -128,6 +129,6 @@ class Reconciler:
                 found.append(Problem("listener", f"{job.arguments[0]}/{job.arguments[1]}", str(error)))
             elif job.apply == self.discovery.listen:
                 found.append(Problem("discovery", str(job.arguments[0]), str(error)))
-            elif job.apply not in (self.namespaces.apply, self.gates.apply):
+            elif job.apply not in (self.namespaces.apply, self.serving.apply):
                 found.append(Problem("subsystem", job.arguments[0], str(error)))
         return sorted(found)

@@ -26,7 +26,7 @@ _CLIENT_OPTIONS = {
     "throttler_perf_counter": "false",
     "perf": "false",
 } | {f"debug_{part}": "0/0" for part in ("ms", "rbd", "rados", "objecter", "auth", "monc", "throttle", "finisher")}
-# As for plain sockets. Those with TLS get 4 KiB by default.
+# Sockets with TLS get 4 KiB by default: give them what plain sockets have.
 _SOCKET_BUFFERS = {"send_buf_size": 2 * MIB, "recv_buf_size": 2 * MIB}
 _CORE_FLAGS = ("-m", "--cpumask", "--lcores")
 _MEMORY_FLAGS = ("-s", "--mem-size")

@@ -12,8 +12,8 @@ from control.ha import decider as decider_module
 from control.ha import liveness, membership
 from control.ha.decider import Decider, Fenced, Local
 from control.model.records import Namespace, Socket
-from control.model.roster import Member, Path, Report, Roster, Sight
-from control.model.serving import Grant, Moves
+from control.model.roster import Member, Observation, Path, Report, Roster
+from control.model.serving import Assignment, Moves
 from control.model.state import Change
 
 SUBSYSTEMS = ("a", "b")
@@ -69,9 +69,9 @@ class World:
 
     def check_opening(self, target, uuid):
         for other in self.targets:
-            if other is target or uuid not in other.gates:
+            if other is target or uuid not in other.served:
                 continue
-            # One that acts on an old sight after it was fenced can do no harm.
+            # One that acts on an old observation after it was fenced can do no harm.
             if target.token in self.blocklist[: other.osdmap] and target.lease_end <= self.now:
                 continue
             if other.token not in self.blocklist[: target.osdmap]:
@@ -120,12 +120,12 @@ class Gateway:
 
 
 class Target:
-    """One incarnation: the agent's loop, the heartbeat, and gates that take time to open and close."""
+    """One incarnation: the agent's loop, the heartbeat, and images that take time to withdraw."""
 
     def __init__(self, gateway, token):
         self.gateway, self.world, self.token = gateway, gateway.world, token
         self.alive, self.lease_end, self.osdmap = True, 0.0, 0
-        self.version, self.gates, self.grant, self.errands = 0, set(), Grant(), set()
+        self.version, self.served, self.assignment, self.background = 0, set(), Assignment(), set()
         self.ready_at = self.world.now + self.world.random.uniform(0, 2)
         self.decider, self.moves = Decider(gateway.name, token), None
 
@@ -145,7 +145,7 @@ class Target:
         return result
 
     def look(self):
-        return self.call_ceph(lambda: Sight(self.world.roster, dict(self.world.beats)))
+        return self.call_ceph(lambda: Observation(self.world.roster, dict(self.world.beats)))
 
     def control(self):
         world, name = self.world, self.gateway.name
@@ -161,61 +161,61 @@ class Target:
         world.spawn(self.follow_configuration())
         try:
             while self.alive:
-                sight = yield from self.look()
-                if self.alive and (proposal := self.step(sight)):
-                    yield from self.call_ceph(lambda old=sight.roster, new=proposal: world.swap(old, new))
+                observation = yield from self.look()
+                if self.alive and (proposal := self.step(observation)):
+                    yield from self.call_ceph(lambda old=observation.roster, new=proposal: world.swap(old, new))
                 else:
                     yield 0.125
         except Fenced:
             pass
 
-    def step(self, sight):
+    def step(self, observation):
         decider, world = self.decider, self.world
-        homes = {member.group_id for member in sight.roster.live()}
+        homes = {member.group_id for member in observation.roster.live()}
         groups = {nqn: homes | {n.anagrpid for n in self.namespaces() if n.subsystem_nqn == nqn} for nqn in SUBSYSTEMS}
         paths = {nqn: (Path(Socket(self.gateway.name, 4420), False),) for nqn in self.gateway.subsystems}
         report = Report(paths=paths, retiring=self.gateway.retiring, starting=world.now < self.ready_at)
-        decider.observe(sight, Local(self.version, self.moves.latest, groups, report), world.now)
-        self.grant = decider.grant()
-        self.adjust_gates()
+        decider.observe(observation, Local(self.version, self.moves.latest, groups, report), world.now)
+        self.assignment = decider.assignment()
+        self.adjust_served()
         for fence in decider.to_blocklist():
-            self.errand(fence.incarnation, self.blocklist(fence))
+            self.in_background(fence.incarnation, self.blocklist(fence))
         for peer in decider.late_peers():
             # A refused connection is only a hint, so it is sometimes a false one.
             if world.now < FAULTY_SEC and world.random.random() < 0.1:
                 decider.refused.add(peer.incarnation)
-        if decider.mapped < sight.roster.fences_done:
-            self.errand("map", self.fetch_osdmap(sight.roster.fences_done))
-        draining = {n.subsystem_nqn for n in self.namespaces() if n.uuid in self.gates and not self.wants(n.uuid)}
+        if decider.mapped < observation.roster.fences_done:
+            self.in_background("map", self.fetch_osdmap(observation.roster.fences_done))
+        draining = {n.subsystem_nqn for n in self.namespaces() if n.uuid in self.served and not self.wants(n.uuid)}
         return decider.propose(draining, world.now)
 
     def namespaces(self):
         return self.world.history[self.version].values()
 
     def wants(self, uuid):
-        return self.grant.allows(self.world.history[self.version][uuid], self.moves)
+        return self.assignment.allows(self.world.history[self.version][uuid], self.moves)
 
-    def errand(self, key, work):
+    def in_background(self, key, work):
         def run():
             yield from work
-            self.errands.discard(key)
+            self.background.discard(key)
 
-        if key not in self.errands:
-            self.errands.add(key)
+        if key not in self.background:
+            self.background.add(key)
             self.world.spawn(run())
 
-    def adjust_gates(self):
+    def adjust_served(self):
         for namespace in self.namespaces():
-            if self.wants(namespace.uuid) and namespace.uuid not in self.gates:
+            if self.wants(namespace.uuid) and namespace.uuid not in self.served:
                 self.world.check_opening(self, namespace.uuid)
-                self.gates.add(namespace.uuid)
-            elif not self.wants(namespace.uuid) and namespace.uuid in self.gates:
-                self.errand(namespace.uuid, self.drain(namespace.uuid))
+                self.served.add(namespace.uuid)
+            elif not self.wants(namespace.uuid) and namespace.uuid in self.served:
+                self.in_background(namespace.uuid, self.drain(namespace.uuid))
 
     def drain(self, uuid):
         yield from self.call_ceph(lambda: None)
         if self.alive and not self.wants(uuid):
-            self.gates.discard(uuid)
+            self.served.discard(uuid)
 
     def blocklist(self, fence):
         yield self.world.random.uniform(0.05, 1)
@@ -239,7 +239,7 @@ class Target:
                     Change(put, tuple(old[each.uuid] for each in put)), version, version == self.version + 1
                 )
                 self.version = version
-                self.adjust_gates()
+                self.adjust_served()
 
     def beat(self):
         def renew():
@@ -276,7 +276,7 @@ def simulate(seed):
 def misplaced(world):
     """Each namespace has one server: one that listens if any does, and its own gateway if that is willing."""
     for namespace in world.history[-1].values():
-        servers = [g for g in world.gateways if g.target.alive and namespace.uuid in g.target.gates]
+        servers = [g for g in world.gateways if g.target.alive and namespace.uuid in g.target.served]
         able = [g for g in world.gateways if namespace.subsystem_nqn in g.subsystems]
         members = world.roster.members
         home = [
@@ -310,7 +310,7 @@ def no_map_wait(patch):
 
 
 def no_wait_for_peers_after_a_move(patch):
-    patch.setattr(decider_module, "Grant", lambda *fields: replace(Grant(*fields), cleared=1 << 30))
+    patch.setattr(decider_module, "Assignment", lambda *fields: replace(Assignment(*fields), cleared=1 << 30))
 
 
 def no_drain(patch):

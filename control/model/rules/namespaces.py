@@ -169,7 +169,7 @@ def add_host(state: State, config: GatewaySection, entry: NamespaceHost, force: 
         errno.E2BIG,
     )
     require(
-        force or scope.admits(entry.host_nqn),
+        force or scope.allows_host(entry.host_nqn),
         f"Host {entry.host_nqn} has no access to {scope.nqn}: add it there first, or use --force",
         errno.EACCES,
     )

@@ -1,0 +1,124 @@
+"""The running target as the layers above see it. They ask this class, and never reach into the reconciler."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from control.model.errors import GatewayError
+from control.model.records import Namespace, Socket
+from control.model.roster import Path, Problem
+from control.model.serving import Assignment
+from control.model.state import Change
+from control.target.connections import Connection
+from control.target.network import Interface
+from control.target.process import Target
+from control.target.reconciler import Reconciler
+
+
+class RunningTarget:
+    def __init__(self, target: Target, reconciler: Reconciler) -> None:
+        self.version = target.version
+        self.pid = target.process.pid
+        self.client_cpus = target.tuning.client_cpus
+        self._rpc = target.rpc
+        self._reconciler = reconciler
+
+    def call(self, method: str, /, **params: Any) -> "asyncio.Future[Any]":
+        """A JSON-RPC call. Not for what the stored configuration decides: only the reconciler changes that."""
+        return self._rpc.call(method, **params)
+
+    # The configuration
+
+    async def restore(self) -> None:
+        """Applies all that is stored, and from then on every change."""
+        await self._reconciler.restore()
+
+    def stop(self) -> None:
+        self._reconciler.stop()
+
+    async def wait_applied(self, change: Change, timeout_sec: float) -> GatewayError | None:
+        """Returns the first failure to apply a committed change. Raises TimeoutError."""
+        return await self._reconciler.wait_applied(change, timeout_sec)
+
+    def on_change(self, callback: Callable[[], None]) -> None:
+        """Sets what to call when anything changes that the group should know of."""
+        self._reconciler.on_change = callback
+
+    def problems(self) -> list[Problem]:
+        return self._reconciler.problems()
+
+    # Namespaces
+
+    def is_open(self, namespace: Namespace) -> bool:
+        return namespace.uuid.lower() in self._reconciler.namespaces.live
+
+    def client_name(self, namespace: Namespace) -> str:
+        """The Ceph client that has its image open, or "" if none has."""
+        live = self._reconciler.namespaces.live.get(namespace.uuid.lower())
+        return live.client.name if live else ""
+
+    def broken_namespaces(self) -> Iterator[tuple[Namespace, str]]:
+        return self._reconciler.broken_namespaces()
+
+    async def reopen_broken(self) -> None:
+        await self._reconciler.namespaces.reopen_broken()
+
+    # What to serve
+
+    def assign(self, assignment: Assignment) -> None:
+        self._reconciler.serving.assign(assignment)
+
+    async def wait_assigned(self) -> None:
+        """Waits for the changes to served images and ANA states that are under way."""
+        await self._reconciler.serving.wait()
+
+    def draining(self) -> frozenset[str]:
+        return self._reconciler.serving.draining()
+
+    def latest_move(self) -> int:
+        """The configuration version at which a namespace last changed its ANA group."""
+        return self._reconciler.serving.moves.latest
+
+    def set_detoured(self, subsystems: frozenset[str]) -> None:
+        self._reconciler.serving.set_detoured(subsystems)
+
+    # Listeners
+
+    def addresses(self) -> tuple[str, ...]:
+        """This machine's addresses at the last scan. Network masks are matched against them."""
+        return self._reconciler.listeners.addresses
+
+    def rescan_addresses(self) -> None:
+        self._reconciler.listeners.rescan()
+
+    async def rescan_addresses_and_wait(self, timeout_sec: float) -> None:
+        await self._reconciler.jobs.wait(self._reconciler.listeners.rescan(), timeout_sec)
+
+    def sockets(self, nqn: str) -> dict[Socket, bool]:
+        """Where the subsystem listens here, and whether with TLS."""
+        return self._reconciler.listeners.active.get(nqn, {})
+
+    def paths(self, interfaces: dict[str, Interface]) -> dict[str, tuple[Path, ...]]:
+        return self._reconciler.listeners.paths(interfaces)
+
+    def advertise(self, paths: Mapping[str, Mapping[int, Path]]) -> None:
+        """Sets what the discovery service lists: by subsystem and port ID, the whole group's listeners."""
+        self._reconciler.discovery.advertise(paths)
+
+    # Hosts
+
+    async def connections(self, nqn: str) -> list[Connection]:
+        return await self._reconciler.connections.of(nqn)
+
+    async def count_hosts(self, nqn: str) -> int:
+        return await self._reconciler.connections.count_hosts(nqn)
+
+    async def collect_timeouts(self) -> None:
+        await self._reconciler.connections.collect_timeouts()
+
+    def timed_out(self, nqn: str, clear: bool = False) -> set[str]:
+        """The hosts that were dropped for a missed keep-alive."""
+        return self._reconciler.connections.timed_out(nqn, clear)
+
+    def take_recently_lost(self) -> set[str]:
+        return self._reconciler.connections.take_recently_lost()
