@@ -10,7 +10,7 @@ TIMEOUT_S = 300
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "lab(gateways=1, osds=1, store='memstore', config=None): the lab's shape")
+    config.addinivalue_line("markers", "lab(gateways=1, osds=1, store='memstore', config=None, release=''): its shape")
 
 
 def _shape(item):

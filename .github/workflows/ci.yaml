@@ -32,6 +32,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # Tests build the last release from the history.
       - run: make ${{ matrix.make }}
 
   long:
@@ -42,6 +43,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0
       - run: make test-long chaos
 
   # Needs the variables IMAGE_REPOSITORY (REGISTRY/NAMESPACE) and REGISTRY_USER, and the secret REGISTRY_PASSWORD.

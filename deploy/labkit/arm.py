@@ -31,19 +31,23 @@ ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 """
 
 
+def stages() -> dict[str, str]:
+    return images.stages(images.WORKING_TREE)
+
+
 def add(text: str) -> str:
     """Adds stages, and returns the name of the last."""
-    images.stages().update(added := images.split_stages(text))
+    stages().update(added := images.split_stages(text))
     return list(added)[-1]
 
 
 def parents(name: str) -> list[str]:
     """The stage that it starts from, then those that it copies from."""
-    return images.REFERENCE.findall(images.stages()[name])
+    return images.REFERENCE.findall(stages()[name])
 
 
 def twin(name: str, replacements: dict[str, str]) -> str:
-    text = images.REFERENCE.sub(lambda parent: replacements[parent[0]], images.stages()[name])
+    text = images.REFERENCE.sub(lambda parent: replacements[parent[0]], stages()[name])
     return add(text.replace(f" AS {name}\n", f" AS arm-{name}\n", 1))
 
 
@@ -56,12 +60,12 @@ def cross_compiled(name: str) -> str:
 
 def settings(name: str) -> str:
     inherited = "" if name == "base" else settings(parents(name)[0])
-    return inherited + "".join(SETTING.findall(images.stages()[name]))
+    return inherited + "".join(SETTING.findall(stages()[name]))
 
 
 def shipped(name: str) -> str:
     """Defines the arm64 twin of an image that ships, and returns its name."""
-    if re.search(r"(?m)^RUN ", images.stages()[name]):
+    if re.search(r"(?m)^RUN ", stages()[name]):
         raise machine.LabError(f"stage {name} runs a command, which would take an emulator: move that to its base")
     base, *sources = parents(name)
     converted = add((CONVERSION + BASE).format(base=base) + settings(base))

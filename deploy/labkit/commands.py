@@ -41,6 +41,7 @@ def _parser() -> Parser:
     commands.add_parser("env", help="print the addresses as JSON").add_argument("--details", action="store_true")
     build = commands.add_parser("build", help="build images and print their names")
     build.add_argument("stages", nargs="*", default=["gateway", "cli", "lab"], metavar="STAGE")
+    build.add_argument("--release", default="", metavar="COMMIT", help="build from this commit or tag")
     gateway = commands.add_parser("gateway", help="act on a gateway")
     gateway.add_argument("index", type=int, choices=range(gateways.MAX_GATEWAYS), metavar="I")
     gateway.add_argument("action", choices=GATEWAY_ACTIONS)
@@ -49,7 +50,8 @@ def _parser() -> Parser:
     start.add_argument("--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="a config setting")
     start.add_argument("--upstream", action="store_true", help="run upstream's gateway")
     start.add_argument("--cpus", default="", metavar="LIST", help="confine it to these CPUs")
-    start.add_argument("--image", default="", metavar="STAGE", help="run another stage of the Dockerfile")
+    start.add_argument("--image", default="", metavar="STAGE", help="run another stage, such as nic")
+    start.add_argument("--release", default="", metavar="COMMIT", help="run the image of this commit or tag")
     start.add_argument("--run", nargs=argparse.REMAINDER, default=[], help="run this command in its place")
     osd = commands.add_parser("osd", help="act on an OSD")
     osd.add_argument("index", type=int, metavar="I")
@@ -79,7 +81,9 @@ def _gateway(options: argparse.Namespace) -> str | None:
     if options.action == "logs":
         return gateway.container.logs()
     if options.action == "start":
-        launch = Launch(tuple(options.set), options.upstream, options.cpus, options.image, tuple(options.run))
+        launch = Launch(
+            tuple(options.set), options.upstream, options.cpus, options.image, tuple(options.run), options.release
+        )
         gateway.start(launch if options.defaults or launch != Launch() else None)
     else:
         gateway.act(options.action)
@@ -110,7 +114,7 @@ def execute(arguments: list[str]) -> object:
                 gateway.act("kill")
             ceph.create(options.osds, options.store)
         case "build":
-            return "\n".join(map(images.build, options.stages))
+            return "\n".join(images.build(stage, options.release) for stage in options.stages)
         case "env":
             return _environment(options.details)
         case "gateway":

@@ -2,6 +2,7 @@
 
 import configparser
 import json
+import os
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,14 @@ class Launch:
     cpus: str = ""
     image: str = ""
     command: tuple[str, ...] = ()
+    release: str = ""  # A commit to build the image from, in place of the checkout.
+
+    def build(self) -> str:
+        if self.upstream and self.release:
+            raise LabError("--upstream and --release exclude each other")
+        if self.upstream:
+            return images.build(self.image or "lab-tools")
+        return images.build(self.image or "gateway", self.release or os.environ.get("NVMEOF_RELEASE", ""))
 
 
 @dataclass(frozen=True)
@@ -119,7 +128,7 @@ class Gateway:
         if launch is None and self.container.pid:
             return
         launch = launch or self.last_launch()
-        image = images.build(launch.image or ("lab-tools" if launch.upstream else "gateway"))
+        image = launch.build()
         for folder in ("run", "log"):
             (self.directory / folder).mkdir(parents=True, exist_ok=True)
         self._write_config(launch)

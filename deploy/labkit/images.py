@@ -1,4 +1,4 @@
-"""Builds the Dockerfile's stages one by one, and skips those whose inputs have not changed.
+"""Builds the Dockerfiles' stages one by one, and skips those whose inputs have not changed.
 
 The engine's own layer cache gives the same images, but takes most of a minute to walk the heavy stages.
 """
@@ -13,11 +13,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+from . import releases
 from .machine import CHECKOUT, HOME, NAME, LabError, engine, install, run, say
 
 BASE = "localhost/debian:forky"
+DOCKERFILES = ("Dockerfile", "tests/Dockerfile")
 CA_BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
 REFERENCE = re.compile(r"(?<=^FROM )(?!scratch )[a-z-]+|(?<=--from=)[a-z-]+", re.MULTILINE)
 
@@ -27,35 +30,46 @@ def split_stages(dockerfile: str) -> dict[str, str]:
     return {stage.splitlines()[0].split()[-1]: stage for stage in re.split(r"(?m)^(?=FROM )", text)[1:]}
 
 
+@dataclass(frozen=True)
+class Tree:
+    """Sources to build from: the checkout, or a release."""
+
+    root: Path
+    # Its images are tagged with this as well as with their hash, which keeps `remove_unused` from them.
+    label: str
+
+
+WORKING_TREE = Tree(CHECKOUT, NAME)
+
+
 @functools.cache
-def stages() -> dict[str, str]:
+def stages(tree: Tree) -> dict[str, str]:
     """By name. The arm64 build adds to them."""
-    return split_stages((CHECKOUT / "Dockerfile").read_text())
+    files = [tree.root / name for name in DOCKERFILES if (tree.root / name).exists()]
+    return {name: stage for file in files for name, stage in split_stages(file.read_text()).items()}
 
 
-def _inputs(stage: str) -> list[Path]:
+def _inputs(root: Path, stage: str) -> list[Path]:
     patterns = [word for line in re.findall(r"(?m)^COPY (?!--from)(.*)", stage) for word in line.split()[:-1]]
-    matches = [match for pattern in patterns for match in CHECKOUT.glob(pattern.rstrip("/"))]
+    matches = [match for pattern in patterns for match in root.glob(pattern.rstrip("/"))]
     files = [path for match in matches for path in (match, *match.rglob("*")) if path.is_file()]
     ignored = {"__pycache__", "build"}
-    return sorted(
-        path for path in files if not ignored & set(path.relative_to(CHECKOUT).parts) and "_pb2" not in path.name
-    )
+    return sorted(path for path in files if not ignored & set(path.relative_to(root).parts) and "_pb2" not in path.name)
 
 
 @functools.cache
-def _hashed_tag(name: str) -> str:
-    if name not in stages():
-        raise LabError(f"the Dockerfile has no stage {name!r}; it has {', '.join(stages())}")
-    digest = hashlib.sha256(_resolved(name).encode())
-    for path in _inputs(stages()[name]):
-        digest.update(f"{path.relative_to(CHECKOUT)} {path.stat().st_size}\n".encode() + path.read_bytes())
+def _hashed_tag(tree: Tree, name: str) -> str:
+    if name not in stages(tree):
+        raise LabError(f"there is no stage {name!r}; there are {', '.join(stages(tree))}")
+    digest = hashlib.sha256(_resolved(tree, name).encode())
+    for path in _inputs(tree.root, stages(tree)[name]):
+        digest.update(f"{path.relative_to(tree.root)} {path.stat().st_size}\n".encode() + path.read_bytes())
     return f"localhost/nvmeof-{name}:in-{digest.hexdigest()[:16]}"
 
 
-def _resolved(name: str) -> str:
+def _resolved(tree: Tree, name: str) -> str:
     """The stage as a Dockerfile of its own."""
-    return REFERENCE.sub(lambda parent: _hashed_tag(parent[0]), stages()[name]).replace("${BASE}", BASE)
+    return REFERENCE.sub(lambda parent: _hashed_tag(tree, parent[0]), stages(tree)[name]).replace("${BASE}", BASE)
 
 
 @contextlib.contextmanager
@@ -100,18 +114,18 @@ def _make_base() -> None:
         run(engine(), "tag", "debian:forky", BASE)
 
 
-def _build_stage(name: str, tag: str) -> None:
-    command = [engine(), "build", "--network=host", "-t", tag, "-t", f"localhost/nvmeof-{name}:{NAME}"]
+def _build_stage(tree: Tree, name: str, tag: str, alias: str) -> None:
+    command = [engine(), "build", "--network=host", "-t", tag, "-t", alias]
     if engine() == "podman":
         command += ["--layers", "--pull-never"]
     if CA_BUNDLE.exists():
         command += [f"--secret=id=ca,src={CA_BUNDLE}"]
     say(f"building {name}")
     with tempfile.NamedTemporaryFile("w") as dockerfile, tempfile.NamedTemporaryFile("r", errors="replace") as log:
-        dockerfile.write(_resolved(name))
+        dockerfile.write(_resolved(tree, name))
         dockerfile.flush()
         with open(log.name, "w") as output:
-            process = subprocess.Popen([*command, "-f", dockerfile.name, CHECKOUT], stdout=output, stderr=output)
+            process = subprocess.Popen([*command, "-f", dockerfile.name, tree.root], stdout=output, stderr=output)
         started = time.monotonic()
         while process.poll() is None:
             try:
@@ -122,12 +136,12 @@ def _build_stage(name: str, tag: str) -> None:
         if process.returncode:
             log.seek(0)
             sys.stderr.writelines(log.readlines()[-80:])
-            raise LabError(f"stage {name} of the Dockerfile failed")
+            raise LabError(f"stage {name} failed to build")
 
 
 def _cheap(name: str) -> bool:
     """Whether a stage holds the project's own code, and so changes with every edit."""
-    stage = stages()[name]
+    stage = stages(WORKING_TREE)[name]
     return bool(re.search(r"(?m)^COPY (control|spdk)/ ", stage)) or any(map(_cheap, REFERENCE.findall(stage)))
 
 
@@ -135,26 +149,33 @@ def remove_unused(own: bool = False) -> None:
     """Drops images of the project's own code that no lab names any more, or with `own`, no other lab."""
     present = _list()
     named = {image for tag, image in present.items() if ":in-" not in tag and not (own and tag.endswith(f":{NAME}"))}
-    prefixes = tuple(f"localhost/nvmeof-{name}:" for name in stages() if _cheap(name))
+    prefixes = tuple(f"localhost/nvmeof-{name}:" for name in stages(WORKING_TREE) if _cheap(name))
     unused = [tag for tag, image in present.items() if tag.startswith(prefixes) and image not in named]
     if unused:
         with _store_lock(fcntl.LOCK_EX):
             run(engine(), "rmi", *unused, check=False)
 
 
+def build(name: str, release: str = "") -> str:
+    """Returns the tag of a stage's image, which is built if need be. `release` is a commit to build it from."""
+    if not release:
+        return _build(WORKING_TREE, name)
+    root = releases.unpack(release)
+    return _build(Tree(root, f"release.{root.name[:12]}"), name)
+
+
 @functools.cache
-def build(name: str) -> str:
-    """Returns the tag of a stage's image, which is built if need be."""
-    tag = _hashed_tag(name)
+def _build(tree: Tree, name: str) -> str:
+    tag, alias = _hashed_tag(tree, name), f"localhost/nvmeof-{name}:{tree.label}"
     if tag in _present():
-        if _present()[tag] != _present().get(f"localhost/nvmeof-{name}:{NAME}"):
-            run(engine(), "tag", tag, f"localhost/nvmeof-{name}:{NAME}")
+        if _present()[tag] != _present().get(alias):
+            run(engine(), "tag", tag, alias)
         return tag
-    for parent in REFERENCE.findall(stages()[name]):
-        build(parent)
+    for parent in REFERENCE.findall(stages(tree)[name]):
+        _build(tree, parent)
     with (HOME / f"build-{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Another lab may be building the same thing.
-        if "${BASE}" in stages()[name] and BASE not in _list():
+        if "${BASE}" in stages(tree)[name] and BASE not in _list():
             _make_base()
-        _build_stage(name, tag)
+        _build_stage(tree, name, tag, alias)
     return tag

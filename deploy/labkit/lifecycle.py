@@ -36,10 +36,10 @@ def up(count: int, osds: int, store: str) -> None:
     HOSTS.start(*options, image, "sleep", "infinity")
     network.create_bridges()
     run(*HOSTS.enter(), "openssl", "genpkey", "-algorithm", "rsa", "-out", "/lab/encryption.key")
-    say(f"starting Ceph with {osds} {store} OSD{'s' * (osds > 1)}")
+    say(f"starting Ceph with {osds} {store} OSD{'s' if osds > 1 else ''}")
     ceph.create(osds, store)
     if count:
-        say(f"starting {count} gateway{'s' * (count > 1)}")
+        say(f"starting {count} gateway{'s' if count > 1 else ''}")
     with ThreadPoolExecutor() as pool:
         list(pool.map(gateways.Gateway.start, map(gateways.Gateway, range(count))))
     for gateway in gateways.existing():

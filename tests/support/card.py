@@ -34,7 +34,7 @@ class Card:
             self.power_off()
             print("The card's log:", *self.node.logs().splitlines()[-25:], sep="\n", file=sys.stderr)
 
-    def start(self, config=None, cpus="", wait=True, image="nic", command=None):
+    def start(self, config=None, cpus="", wait=True, image="nic", command=None, release=""):
         """Powers it on. The agent is started again whenever it ends, as a service manager would."""
         settings = {
             "nic.addr": self.node.addr,
@@ -46,7 +46,8 @@ class Card:
             "spdk.tgt_cmd_extra_args": f"-m [{max(os.sched_getaffinity(0))}]",
         }
         script = "while :; do nvmeof-nic -c /src/ceph-nvmeof.conf; sleep 0.2; done"
-        self.node.start(settings | (config or {}), cpus=cpus, image=image, command=command or ["sh", "-c", script])
+        command = command or ["sh", "-c", script]
+        self.node.start(settings | (config or {}), cpus=cpus, image=image, release=release, command=command)
         if wait:
             self.wait_ready()
         return self

@@ -108,11 +108,17 @@ class Gateway:
     def heal(self):
         self.act("heal")
 
-    def start(self, config=None, *, upstream=False, cpus="", image="", command=(), wait=True):
+    def start(self, config=None, *, upstream=False, cpus="", image="", release="", command=(), wait=True):
         """Starts it as it last ran, or with any argument replaces it. `config` is {"section.key": value}."""
         options = [f"--set={name}={value}" for name, value in (config or {}).items()]
-        options += ["--defaults"] * (config is not None) + ["--upstream"] * upstream
-        self.act("start", *options, f"--cpus={cpus}", f"--image={image}", *(["--run", *command] if command else []))
+        options += [f"--cpus={cpus}", f"--image={image}", f"--release={release}"]
+        if config is not None:
+            options.append("--defaults")
+        if upstream:
+            options.append("--upstream")
+        if command:
+            options += ["--run", *command]
+        self.act("start", *options)
         self._reconnect()
         if wait and not command:
             self.wait_ready()

@@ -63,13 +63,13 @@ class Lab:
     def gateway(self) -> Gateway:
         return self.gateways[0]
 
-    def reset(self, gateways=1, osds=1, store="memstore", config=None, fresh=False):
-        """Gives an empty lab of this shape, restarting no more than it must."""
+    def reset(self, gateways=1, osds=1, store="memstore", config=None, fresh=False, release=""):
+        """Gives an empty lab of this shape, restarting no more than it must. `release` is a commit for the gateways."""
         self.cleanups.close()
         running = lab_command("env", "--details")
         new_cluster = DISTURBED.exists() or (running["osds"], running["store"]) != (osds, store)
         settings, self._settings = self._settings, None
-        reusable = settings == (gateways, config) and not any(gateway.disturbed for gateway in self.gateways)
+        reusable = settings == (gateways, config, release) and not any(gateway.disturbed for gateway in self.gateways)
         if reusable and not (new_cluster or fresh) and self._delete_subsystems():
             self._purge(lambda namespace, name: namespace or name.startswith(("rbd_", "journal")))
         else:
@@ -85,8 +85,8 @@ class Lab:
             self._purge(lambda namespace, name: True)
             self.gateways = []
             for _ in range(gateways):
-                self.add_gateway(config).disturbed = False
-        self._settings = gateways, config
+                self.add_gateway(config, release=release).disturbed = False
+        self._settings = gateways, config, release
         for entry in self.shared.iterdir():
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 

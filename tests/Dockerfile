@@ -1,0 +1,124 @@
+# Stages for the lab, the linters and the tests. They build on those of the main Dockerfile, so build them with
+# `deploy/lab build STAGE`, which reads both files.
+
+FROM runtime AS lab-packages
+RUN apt-install ceph-mon ceph-mgr ceph-osd ceph-common qemu-system-x86 qemu-guest-agent nvme-cli fio ktls-utils \
+    nvme-stas dbus udev python3-pykmip python3-venv busybox kmod cpio xz-utils iproute2 nftables procps e2fsprogs \
+    xfsprogs openssl jq libtcmalloc-minimal4t64 libncurses6 linux-perf gdb strace make
+
+FROM gateway-env AS dev-env
+COPY --from=requirements /requirements/dev.txt /tmp/
+RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/dev.txt
+
+FROM pip AS upstream
+RUN --mount=type=secret,id=ca pip-install /opt/upstream grpcio grpcio-tools tabulate pyyaml prometheus_client \
+    netifaces-plus cryptography "setuptools<82"
+COPY --from=source /source/control /opt/upstream/src/control
+COPY --from=source /source/spdk/python/spdk /opt/upstream/src/spdk
+COPY deploy/image/prepare-upstream /usr/local/sbin/
+RUN prepare-upstream
+
+FROM lab-packages AS lab-tools
+COPY deploy/image/guest/ /usr/local/lib/guest/
+RUN /usr/local/lib/guest/install-kernel
+COPY --from=spdk-stock /spdk/build/bin/nvmf_tgt /opt/stock/
+COPY --from=spdk-stock /spdk/build/bin/spdk_nvme_perf /spdk/build/bin/spdk_nvme_identify /usr/local/bin/
+COPY --from=upstream /opt/upstream /opt/upstream
+RUN ln -s /opt/upstream/bin/upstream-* /usr/local/bin/ && ln -s /bin/true /usr/bin/ceph-nvmeof-monitor-client
+ENV PATH=/opt/nvmeof/bin:$PATH
+WORKDIR /src
+
+FROM spdk-stock AS initiator
+COPY perf/spread/ /spread/
+RUN make -s -C /spread && strip -o /usr/local/bin/nvme_spread /spread/nvme_spread
+
+FROM lab-tools AS lab-base
+RUN apt-install mount
+COPY --from=initiator /usr/local/bin/nvme_spread /usr/local/bin/
+COPY --from=dev-env /opt/nvmeof /opt/nvmeof
+
+FROM lab-base AS lab
+COPY --from=package /package /opt/nvmeof
+
+FROM dev-env AS lint
+RUN apt-install clang-format shellcheck
+ENV PATH=/opt/nvmeof/bin:$PATH
+
+# For tests of the direct path. A sanitizer's finding ends the program.
+FROM spdk AS target-sanitized
+WORKDIR /src
+COPY spdk/ spdk/
+RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk SPDK_DIR=/spdk SANITIZE=address,undefined \
+    build/nvmf_tgt build/decoder_fuzz build/osd_queue_test \
+    && cd spdk/build && cp nvmf_tgt decoder_fuzz osd_queue_test /usr/local/bin/
+
+FROM gateway-base AS sanitizers
+RUN apt-install libasan8 libubsan1
+ENV UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 ASAN_OPTIONS=detect_leaks=0
+
+FROM sanitizers AS gateway-sanitized
+COPY --from=target-sanitized /usr/local/bin/ /usr/local/bin/
+COPY --from=package /package /opt/nvmeof
+
+# Ceph 18, with those of its dependencies from trixie that forky cannot satisfy.
+FROM base AS ceph-trixie
+# The package would make a locked account, and then fail to unlock it with forky's usermod.
+RUN apt-install passwd && useradd --system --user-group --password '*' ceph
+RUN mirror=$(apt-get update -qq && apt-get indextargets --format '$(REPO_URI)' | grep -v security | head -n 1) \
+    && echo "deb $mirror trixie main" >/etc/apt/sources.list.d/trixie.list \
+    && apt-install --no-strict-pinning ceph-mon/trixie ceph-osd/trixie ceph-common/trixie
+
+# For `make test-cephadm`: Ceph's own image, a host for cephadm to manage, and upstream's gateway image.
+FROM source AS cephadm-source
+RUN --mount=type=bind,source=deploy/image/source,target=/supplied rm -r /source \
+    && sed "s|--wildcards .*|--wildcards '*/src/pybind/mgr/nvmeof'|" /usr/local/sbin/fetch-source | sh
+
+FROM runtime AS cephadm-packages
+RUN apt-install ceph-mon ceph-mgr ceph-osd ceph-volume ceph-common ceph-mgr-cephadm ceph-mgr-dashboard cephadm lvm2 \
+    openssh-client procps iproute2 udev hostname mount ca-certificates python3-grpcio python3-protobuf python3-xmltodict
+
+# Debian leaves out the manager's nvmeof module, and its cephadm module needs the fork that Python 3.14 no longer picks.
+FROM cephadm-packages AS cephadm-ceph
+COPY --from=cephadm-source /source/nvmeof /usr/share/ceph/mgr/nvmeof
+RUN sed -i 's/multiprocessing.pool.ThreadPool(10)/multiprocessing.set_start_method("fork", force=True) or &/' \
+    /usr/share/ceph/mgr/cephadm/module.py
+
+FROM cephadm-packages AS cephadm-host-packages
+RUN apt-install openssh-server systemd systemd-sysv dbus podman crun catatonit chrony
+
+FROM cephadm-host-packages AS cephadm-host
+COPY tests/cephadm/image/ /usr/local/lib/host/
+RUN /usr/local/lib/host/prepare-host
+STOPSIGNAL SIGRTMIN+3
+CMD ["/usr/local/lib/host/boot"]
+
+FROM runtime AS cephadm-upstream-packages
+RUN apt-install python3-pykmip libncurses6 procps iproute2
+
+FROM cephadm-upstream-packages AS cephadm-upstream
+COPY --from=spdk-stock /spdk/build/bin/nvmf_tgt /usr/local/bin/
+COPY --from=upstream /opt/upstream /opt/upstream
+COPY --from=beacon /usr/local/bin/nvmeof-beacon /usr/local/bin/
+COPY tests/cephadm/monitor-client /usr/bin/ceph-nvmeof-monitor-client
+WORKDIR /src
+ENTRYPOINT ["/opt/upstream/bin/upstream-gateway", "-c", "/src/ceph-nvmeof.conf"]
+
+FROM base AS pip-user
+RUN apt-install python3-venv git ca-certificates
+
+# The package as a user installs it, from a wheel and from a git URL, where there is no Ceph and no checkout.
+FROM pip-user AS pip-installs
+COPY pyproject.toml README.m[d] LICENSE *.py /src/
+COPY control/ /src/control/
+RUN --mount=type=secret,id=ca set -e; [ ! -s /run/secrets/ca ] || export PIP_CERT=/run/secrets/ca; \
+    git -C /src init -q; git -C /src add .; git -C /src -c user.name=test -c user.email=test@localhost commit -qm test; \
+    python3 -m venv /opt/from-git; /opt/from-git/bin/pip install -q git+file:///src; \
+    python3 -m venv /opt/from-wheel; /opt/from-wheel/bin/pip wheel -q --no-deps -w /tmp /src; rm -r /src; \
+    /opt/from-wheel/bin/pip install -q /tmp/*.whl
+
+# The test runs it on the machine, whose own may be too old for fixed addresses.
+FROM pip AS podman-compose
+RUN --mount=type=secret,id=ca pip-install /opt/scratch --target /podman-compose 'podman-compose~=1.5.0'
+
+FROM base AS promtool
+RUN apt-install promtool
