@@ -27,7 +27,8 @@ def test_it_refuses_an_image_that_it_did_not_create(lab, tmp_path):
 @pytest.mark.long
 def test_it_sweeps_every_axis_from_a_linux_host(lab, guest, ceph_in_guest):
     shutil.copy(PERF / "sweep", lab.shared)
-    shutil.copytree(PERF / "jobs", lab.shared / "jobs")
+    for folder in ("jobs", "perfkit"):
+        shutil.copytree(PERF / folder, lab.shared / folder)
     request, settings = lab.shared / "request", []
     restart = f"cat >{request}.new && mv {request}.new {request} && while [ -e {request} ]; do sleep 0.2; done"
     command = (

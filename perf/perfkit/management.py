@@ -22,6 +22,10 @@ from support.lab import MIB, Lab
 from support.nvme import Ana, Controller, NvmeError
 from support.waiting import wait_for
 
+from .processes import usage
+from .setup import new_cluster, open_subsystem
+from .tables import print_heading, print_row
+
 IMAGE_BYTES = 64 * MIB
 PATIENCE_S = 900
 
@@ -38,14 +42,9 @@ def shown(seconds: list[float]) -> str:
     return f"{middle} {unit}" + (f" ({low} to {high})" if len(seconds) > 1 else "")
 
 
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
 def heading(*cells: str) -> None:
     print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
+    print_heading(*cells)
 
 
 class Side:
@@ -58,10 +57,7 @@ class Side:
         self.counts: dict[str, int] = {}
 
     def subsystem(self) -> str:
-        api = self.gateway.api
-        nqn: str = api.create_subsystem(subsystem_nqn=f"nqn.2016-06.io.spdk:s{len(self.counts)}", enable_ha=True).nqn
-        api.add_host(subsystem_nqn=nqn, host_nqn="*")
-        api.create_listener(nqn=nqn, host_name=self.gateway.host, traddr=self.gateway.addr, trsvcid=4420)
+        nqn = open_subsystem(self.gateway, f"nqn.2016-06.io.spdk:s{len(self.counts)}")
         self.counts[nqn] = 0
         return nqn
 
@@ -109,10 +105,8 @@ class Side:
         return True
 
     def usage(self) -> tuple[int, int, int]:
-        """Resident MiB, threads, and the most open files of one process."""
-        processes = [psutil.Process(pid) for pid in self.gateway.processes()]
-        memory = sum(process.memory_info().rss for process in processes) // MIB
-        return memory, sum(each.num_threads() for each in processes), max(each.num_fds() for each in processes)
+        memory_mib, threads, open_files = usage(self.gateway.processes())
+        return int(memory_mib), threads, open_files
 
 
 def _birth_s(pid: int) -> float:
@@ -125,7 +119,7 @@ def compare(lab: Lab, options: argparse.Namespace) -> None:
 
     def report(what: str, rounds: int, measure: Callable[[Side], float]) -> None:
         mine, theirs = map(list, zip(*([measure(side) for side in sides] for _ in range(rounds)), strict=True))
-        row(what, shown(mine), shown(theirs), f"{statistics.median(theirs) / statistics.median(mine):.1f}x")
+        print_row(what, shown(mine), shown(theirs), f"{statistics.median(theirs) / statistics.median(mine):.1f}x")
 
     heading("Median (range)", "Ours", "Upstream", "Ratio")
     report("Add a namespace and create its image", options.adds, lambda side: side.add(first[side]))
@@ -152,7 +146,7 @@ def compare(lab: Lab, options: argparse.Namespace) -> None:
     report(f"Start with {2 * listed} namespaces", options.restarts, start)
     upstream.gateway.wait_ready()
     report(f"List {listed} namespaces", 3, lambda side: timed(partial(list_namespaces, side)))
-    row("Resident memory, threads", *("{} MiB, {}".format(*side.usage()) for side in sides), "")
+    print_row("Resident memory, threads", *("{} MiB, {}".format(*side.usage()) for side in sides), "")
 
 
 def scale(lab: Lab, options: argparse.Namespace) -> None:
@@ -164,24 +158,24 @@ def scale(lab: Lab, options: argparse.Namespace) -> None:
     adds += [side.add(nqn) for nqn in nqns[-2:] for _ in range(32)]
     total = sum(side.counts.values())
     heading(f"{total} namespaces in {len(nqns)} subsystems", "")
-    row("The first 64 adds", shown(adds[:64]))
-    row("The last 64 adds", shown(adds[-64:]))
-    row("Ratio", f"{statistics.median(adds[-64:]) / statistics.median(adds[:64]):.2f}")
-    row(f"The {total - len(adds)} between, 8 at a time", shown([filling]))
-    row("List all", shown([timed(partial(side.gateway.api.list_namespaces, subsystem="*")) for _ in range(3)]))
+    print_row("The first 64 adds", shown(adds[:64]))
+    print_row("The last 64 adds", shown(adds[-64:]))
+    print_row("Ratio", f"{statistics.median(adds[-64:]) / statistics.median(adds[:64]):.2f}")
+    print_row(f"The {total - len(adds)} between, 8 at a time", shown([filling]))
+    print_row("List all", shown([timed(partial(side.gateway.api.list_namespaces, subsystem="*")) for _ in range(3)]))
     for command in ("status", "export", "namespace list"):
-        row(f"`nvmeof-cli {command}`", shown([timed(partial(side.gateway.cli, *command.split()))]))
-    row("Resident MiB, threads, open files: with no namespace", empty)
-    row("The same with all", side.usage())
+        print_row(f"`nvmeof-cli {command}`", shown([timed(partial(side.gateway.cli, *command.split()))]))
+    print_row("Resident MiB, threads, open files: with no namespace", empty)
+    print_row("The same with all", side.usage())
     if total == side.gateway.api.get_gateway_info().max_namespaces:
         images = rbd.RBD().list(lab.ioctx)
         reply = side.gateway.raw.namespace_add(**side.request(nqns[0]), create_image=True, size=IMAGE_BYTES)
         side.counts[nqns[0]] -= 1
         assert (reply.status, rbd.RBD().list(lab.ioctx)) == (errno.E2BIG, images)
-        row("One more", f"E2BIG: {reply.error_message}")
-    row("Stop", shown([side.stop()]))
-    row("Start, until a host has them all", shown([side.start()]))
-    row("Resident MiB, threads, open files after that", side.usage())
+        print_row("One more", f"E2BIG: {reply.error_message}")
+    print_row("Stop", shown([side.stop()]))
+    print_row("Start, until a host has them all", shown([side.start()]))
+    print_row("Resident MiB, threads, open files after that", side.usage())
     assert not side.gateway.api.get_status().problems
 
 
@@ -234,7 +228,7 @@ def latency(lab: Lab, options: argparse.Namespace) -> None:
     for what, sample in samples.items():
         tail, quiet_tail = (statistics.quantiles(each, n=100)[-1] for each in (sample, quiet))
         times = (f"{1000 * each:.2f}" for each in (statistics.median(sample), tail, max(sample)))
-        row(what, *times, len(sample), f"{tail / quiet_tail:.1f}")
+        print_row(what, *times, len(sample), f"{tail / quiet_tail:.1f}")
 
 
 def main() -> None:
@@ -250,8 +244,7 @@ def main() -> None:
     options = parser.parse_args()
     with contextlib.closing(Lab()) as lab:
         for name in options.parts or parts:
-            lab.reset(gateways=0)
-            lab.disturb_cluster()
+            new_cluster(lab)
             parts[name](lab, options)
 
 

@@ -10,6 +10,8 @@ from support.lab import Lab
 from support.nvme import Ana, Controller
 from support.waiting import wait_for
 
+from ..processes import cpu_list
+from ..setup import open_subsystem
 from .workloads import MIB, Layout
 
 LIBRARIES = f"/usr/lib/{platform.machine()}-linux-gnu"
@@ -34,7 +36,7 @@ TUNED_PREFIX = ["chrt", "--batch", "0", "env", f"LD_PRELOAD={LIBRARIES}/libmimal
 
 class Side(ABC):
     def __init__(self, lab: Lab, name: str, cpus: list[int]) -> None:
-        self.lab, self.name, self.cpus = lab, name, ",".join(map(str, cpus))
+        self.lab, self.name, self.cpus = lab, name, cpu_list(cpus)
         self.images: dict[Layout, list[str]] = {}
 
     @abstractmethod
@@ -65,8 +67,10 @@ class Side(ABC):
 class Target(Side):
     """A side in a gateway's container. It is frozen while another is measured, so it takes none of that one's CPU."""
 
-    def launch(self, config: dict[str, str], image: str = "", command: list[str] | None = None) -> None:
-        self.gateway = self.lab.add_gateway(config, cpus=self.cpus, image=image, command=command)
+    def launch(
+        self, config: dict[str, str], image: str = "", command: list[str] | None = None, release: str = ""
+    ) -> None:
+        self.gateway = self.lab.add_gateway(config, cpus=self.cpus, image=image, command=command, release=release)
         wait_for(lambda: self.gateway.spdk("spdk_get_version"), f"{self.name} to start", ignore=OSError)
 
     @contextlib.contextmanager
@@ -81,18 +85,16 @@ class Target(Side):
 
 
 class Ours(Target):
-    """The whole gateway, control plane included."""
+    """The whole gateway, control plane included: the checkout's, or an earlier release's."""
 
-    def __init__(self, lab: Lab, name: str, cpus: list[int], config: dict[str, str]) -> None:
+    def __init__(self, lab: Lab, name: str, cpus: list[int], config: dict[str, str], release: str = "") -> None:
         super().__init__(lab, name, cpus)
-        self.launch(config)
+        self.launch(config, release=release)
         self.gateway.pause()
 
     def attach(self, nqn: str, images: list[str]) -> None:
         api = self.gateway.api
-        api.create_subsystem(subsystem_nqn=nqn, enable_ha=True, no_group_append=True)
-        api.add_host(subsystem_nqn=nqn, host_nqn="*")
-        api.create_listener(nqn=nqn, host_name=self.gateway.host, traddr=self.gateway.addr, trsvcid=4420)
+        open_subsystem(self.gateway, nqn, no_group_append=True)
         for image in images:
             api.namespace_add(subsystem_nqn=nqn, rbd_pool_name=self.lab.pool, rbd_image_name=image, block_size=512)
 
@@ -175,14 +177,16 @@ class NoGateway(Side):
         return contextlib.nullcontext()
 
 
-SIDES = ("ours", "ours-librbd", "stock", "tuned", "fio-rbd")
+SIDES = ("ours", "ours-librbd", "release", "stock", "tuned", "fio-rbd")
 
 
-def start(lab: Lab, name: str, cpus: list[int], config: dict[str, str]) -> Side:
+def start(lab: Lab, name: str, cpus: list[int], config: dict[str, str], release: str) -> Side:
     match name:
         case "ours":
             return Ours(lab, name, cpus, config)
         case "ours-librbd":
             return Ours(lab, name, cpus, config | {"gateway.group": "librbd", "spdk.direct_path": "False"})
+        case "release":
+            return Ours(lab, name, cpus, config | {"gateway.group": "release"}, release)
         case _:
             return {"stock": Stock, "tuned": Tuned, "fio-rbd": NoGateway}[name](lab, name, cpus)

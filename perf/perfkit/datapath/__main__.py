@@ -5,30 +5,16 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Collection
 from pathlib import Path
 
 from support.lab import Lab
 
+from ..arguments import names, positive
+from ..processes import confine_ceph
+from ..setup import in_turn, new_cluster
 from . import report, sides
 from .measure import Method, applies, measure
-from .processes import confine_ceph
 from .workloads import SUITES, WORKLOADS, Workload
-
-
-def _names(known: Collection[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        if unknown := [name for name in text.split(",") if name not in known]:
-            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
-        return list(dict.fromkeys(text.split(",")))
-
-    return parse
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def _options() -> argparse.Namespace:
@@ -36,17 +22,23 @@ def _options() -> argparse.Namespace:
     add = parser.add_argument
     add("--quick", action="store_true", help="3 rounds of 3 s, in place of 5 rounds of 5 s")
     add("--json", action="store_true", help="print the medians as JSON")
-    add("--workloads", type=_names([*SUITES, *WORKLOADS]), default=["main"], help=f"names, or of {', '.join(SUITES)}")
-    add("--sides", type=_names(sides.SIDES), default=["ours", "stock", "tuned"], help=f"of {', '.join(sides.SIDES)}")
-    add("--rounds", type=_positive)
-    add("--seconds", type=_positive, help="of each run, after a second's warm-up")
-    add("--cores", type=_positive, default=1, help="for the side under test; Ceph and the initiator get the rest")
-    add("--osds", type=_positive, default=1)
+    add("--workloads", type=names([*SUITES, *WORKLOADS]), default=["main"], help=f"names, or of {', '.join(SUITES)}")
+    add("--sides", type=names(sides.SIDES), help=f"of {', '.join(sides.SIDES)}; default: ours,stock,tuned")
+    add("--release", default="", metavar="COMMIT", help="adds the side `release`: our gateway as of this commit or tag")
+    add("--rounds", type=positive)
+    add("--seconds", type=positive, help="of each run, after a second's warm-up")
+    add("--cores", type=positive, default=1, help="for the side under test; Ceph and the initiator get the rest")
+    add("--osds", type=positive, default=1)
     add("--store", choices=["memstore", "bluestore"], default="memstore")
-    add("--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="a setting for our gateway")
+    add("--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="for our gateway, and the release's")
     add("--profile", action="store_true", help="print where each run's CPU time goes")
     add("--output", default="perf/results/bench", metavar="STEM", help="in the checkout, for .json, .md and .png")
     options = parser.parse_args()
+    options.sides = options.sides or ["ours", "stock", "tuned"]
+    if options.release and "release" not in options.sides:
+        options.sides.append("release")
+    if "release" in options.sides and not options.release:
+        parser.error("the side `release` needs --release")
     options.rounds = options.rounds or (3 if options.quick else 5)
     options.seconds = options.seconds or (3 if options.quick else 5)
     if options.cores >= len(os.sched_getaffinity(0)):
@@ -58,11 +50,9 @@ def _options() -> argparse.Namespace:
 
 def _run_suite(lab: Lab, workloads: list[Workload], options: argparse.Namespace, cpus: list[int]) -> report.Results:
     own_cpus, other_cpus = cpus[: options.cores], cpus[options.cores :]
-    lab.disturb_cluster()  # Each suite gets a new one, and so does whatever uses the lab next.
-    lab.reset(gateways=0, osds=options.osds, store=options.store)
-    lab.disturb_cluster()
+    new_cluster(lab, osds=options.osds, store=options.store)
     config = dict(setting.split("=", 1) for setting in options.set)
-    started = [sides.start(lab, name, own_cpus, config) for name in options.sides]
+    started = [sides.start(lab, name, own_cpus, config, options.release) for name in options.sides]
     confine_ceph(other_cpus)
     method = Method(options.seconds, other_cpus[-1], options.profile)
     results: report.Results = {}
@@ -71,9 +61,8 @@ def _run_suite(lab: Lab, workloads: list[Workload], options: argparse.Namespace,
         if workload.layout.single_use and applies(side, workload):
             measure(side, workload, method)
     for turn in range(options.rounds):
-        first = turn % len(started)
         for workload in workloads:
-            for side in started[first:] + started[:first]:
+            for side in in_turn(started, turn):
                 if not applies(side, workload):
                     continue
                 sample = measure(side, workload, method)
@@ -95,7 +84,10 @@ def main() -> None:
             if chosen := [each for each in suite if {name, each.name} & set(options.workloads)]:
                 results |= _run_suite(lab, chosen, options, cpus)
     print(report.summary(results) if options.json else report.table(results))
+    if {"ours", "release"} <= set(options.sides):
+        print(f"\n{report.against_release(results, options.release)}", file=sys.stderr if options.json else sys.stdout)
     report.save(results, vars(options), Path(options.output))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,15 +1,13 @@
 """One run of one workload on one side."""
 
 import contextlib
-import json
 import os
 import subprocess
 import time
 from dataclasses import dataclass
 
-import psutil
-
-from .processes import cpu_s, initiator, profiling
+from ..fio import total_iops
+from ..processes import cpu_s, initiator, profiling, spdk_perf, usage
 from .sides import TUNED_CLIENT, TUNED_PREFIX, Side, Target
 from .workloads import Workload
 
@@ -43,21 +41,23 @@ def _observe(pids: list[int], method: Method) -> tuple[float, int, float]:
         started, spent_s = time.monotonic(), cpu_s(pids)
         time.sleep(method.seconds - 0.1)
         cores = (cpu_s(pids) - spent_s) / (time.monotonic() - started)
-        processes = [psutil.Process(pid) for pid in pids]
-        memory_mib = sum(each.memory_info().rss for each in processes) / (1 << 20)
-        return cores, sum(each.num_threads() for each in processes), memory_mib
+        memory_mib, threads, _ = usage(pids)
+        return cores, threads, memory_mib
 
 
 def _initiator(side: Target, workload: Workload, method: Method) -> list[str]:
     transport = f"trtype:TCP adrfam:IPv4 traddr:{side.gateway.addr} trsvcid:4420 subnqn:{side.nqn(workload.layout)}"
-    mask = hex(1 << method.initiator_cpu)
-    values = [transport, mask, workload.pattern, workload.io_bytes, workload.depth, WARMUP_S, method.seconds]
+    load = workload.pattern, workload.io_bytes, workload.depth
     if workload.one_queue:
+        values = transport, hex(1 << method.initiator_cpu), *load, WARMUP_S, method.seconds
         return ["nvme_spread", *map(str, values)]
-    command = ["spdk_nvme_perf", "--no-huge", "-s", "512", "--no-shst-notification"]
-    for flag, value in zip("rcwoqat", values, strict=True):
-        command += [f"-{flag}", str(value)]
-    return command + ["-M", str(READ_PERCENT)] * (workload.pattern == "randrw") + ["-H", "-I"] * workload.digests
+    command = spdk_perf(transport, method.initiator_cpu, *load, method.seconds, memory_mib=512)
+    command += ["--no-shst-notification", "-a", str(WARMUP_S)]
+    if workload.pattern == "randrw":
+        command += ["-M", str(READ_PERCENT)]
+    if workload.digests:
+        command += ["-H", "-I"]
+    return command
 
 
 def _through_target(side: Target, workload: Workload, method: Method) -> Sample:
@@ -67,10 +67,10 @@ def _through_target(side: Target, workload: Workload, method: Method) -> Sample:
         return Sample(0, *_observe(pids, method))
     try:
         with initiator(_initiator(side, workload, method), method.seconds, f"{workload.name} on {side.name}") as load:
-            usage = _observe(pids, method)
+            observed = _observe(pids, method)
     except SystemExit as failure:
         raise SystemExit(f"{failure}\n{side.gateway.logs()[-3000:]}") from None
-    return Sample(load.iops, *usage)
+    return Sample(load.iops, *observed)
 
 
 def _through_fio(side: Side, workload: Workload, method: Method) -> Sample:
@@ -92,12 +92,11 @@ def _through_fio(side: Side, workload: Workload, method: Method) -> Sample:
     environment = os.environ | {"CEPH_ARGS": " ".join(f"--{key}={value}" for key, value in TUNED_CLIENT.items())}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as fio:
         time.sleep(1)  # fio does not say when its I/O starts, so the window keeps clear of that.
-        usage = _observe([fio.pid], method)
+        observed = _observe([fio.pid], method)
         output = fio.communicate()[0]
     if fio.returncode:
         raise SystemExit(f"{workload.name} failed on {side.name}:\n{output[-3000:]}")
-    result = json.loads(output[output.index("{") :])["jobs"][0]
-    return Sample(result["read"]["iops"] + result["write"]["iops"], *usage)
+    return Sample(total_iops(output), *observed)
 
 
 def applies(side: Side, workload: Workload) -> bool:

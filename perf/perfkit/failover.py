@@ -14,6 +14,9 @@ from support.lab import MIB, Lab
 from support.nvme import Ana, Command, Controller, Io, NvmeError
 from support.waiting import wait_for
 
+from .arguments import names
+from .tables import aligned
+
 MENDS = {"stop": "start", "kill": "start", "pause": "resume", "cut-ceph": "heal", "cut-hosts": "heal"}
 PER_SUBSYSTEM = 500
 BATCH = 100
@@ -82,13 +85,11 @@ def _populate(lab: Lab, count: int) -> list[str]:
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="perf/failover", description=__doc__)
-    parser.add_argument("--faults", default=",".join(MENDS), help="default: %(default)s")
+    parser.add_argument("--faults", type=names(MENDS), default=",".join(MENDS), help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--namespaces", type=int, default=2, help="in all; half of them move")
     parser.add_argument("--json", action="store_true", help="print every time, as JSON")
     options = parser.parse_args()
-    if unknown := set(options.faults.split(",")) - set(MENDS):
-        parser.error(f"unknown fault {unknown.pop()!r}: choose from {', '.join(MENDS)}")
     if options.rounds < 1 or options.namespaces < 2:
         parser.error("it takes at least one round and two namespaces")
     return options
@@ -96,7 +97,7 @@ def _options() -> argparse.Namespace:
 
 def main() -> None:
     options = _options()
-    times: dict[str, list[float]] = {fault: [] for fault in options.faults.split(",")}
+    times: dict[str, list[float]] = {fault: [] for fault in options.faults}
     with contextlib.closing(Lab()) as lab:
         lab.reset(gateways=2)
         nqns = _populate(lab, options.namespaces)
@@ -110,9 +111,9 @@ def main() -> None:
     if options.json:
         print(json.dumps({"namespaces": options.namespaces, "seconds": times}))
         return
-    print("| Fault     | Median | Fastest | Slowest |\n| --------- | ------ | ------- | ------- |")
-    for fault, samples in times.items():
-        print(f"| {fault:9} | {median(samples):4.2f} s | {min(samples):5.2f} s | {max(samples):5.2f} s |")
+    rows = [[fault, *(f"{each(samples):.2f} s" for each in (median, min, max))] for fault, samples in times.items()]
+    print(aligned([["Fault", "Median", "Fastest", "Slowest"], *rows]))
 
 
-main()
+if __name__ == "__main__":
+    main()

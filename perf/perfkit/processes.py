@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,17 @@ _OUTPUT = Path("/lab/log/initiator.out")
 def cpu_s(pids: list[int]) -> float:
     """User and system time of all threads, from each process's CPU clock (see clock_getcpuclockid)."""
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+
+def cpu_list(cpus: list[int]) -> str:
+    return ",".join(map(str, cpus))
+
+
+def usage(pids: Iterable[int]) -> tuple[float, int, int]:
+    """Resident MiB, threads, and the most open files of one process."""
+    processes = [psutil.Process(pid) for pid in pids]
+    memory_mib = sum(each.memory_info().rss for each in processes) / (1 << 20)
+    return memory_mib, sum(each.num_threads() for each in processes), max(each.num_fds() for each in processes)
 
 
 def confine_ceph(cpus: list[int]) -> None:
@@ -39,6 +50,22 @@ def profiling(pids: list[int]) -> Iterator[None]:
         for keys, lines in (("comm,dso", 12), ("dso,symbol", 45)):
             report = run("perf", "report", "-q", "--stdio", "-i", data.name, "--sort", keys).stdout
             print(*(line[:150].rstrip() for line in report.splitlines()[:lines]), "", sep="\n", file=sys.stderr)
+
+
+def spdk_perf(
+    transport: str, cpu: int, pattern: str, io_bytes: int, depth: int, seconds: int, memory_mib: int
+) -> list[str]:
+    """The command line of SPDK's initiator."""
+    flags = {
+        "-s": memory_mib,
+        "-r": transport,
+        "-c": hex(1 << cpu),
+        "-w": pattern,
+        "-o": io_bytes,
+        "-q": depth,
+        "-t": seconds,
+    }
+    return ["spdk_nvme_perf", "--no-huge", *(str(word) for flag in flags.items() for word in flag)]
 
 
 @dataclass

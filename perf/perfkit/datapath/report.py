@@ -6,19 +6,27 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
+from ..tables import aligned, with_spread
 from .measure import Sample
 
 Results = dict[str, dict[str, list[Sample]]]  # By workload, then by side.
-COLORS = {"ours": "#1b7f5c", "ours-librbd": "#8fc9b3", "stock": "#9a9a9a", "tuned": "#3f6fb5", "fio-rbd": "#d9a441"}
+COLORS = {
+    "ours": "#1b7f5c",
+    "ours-librbd": "#8fc9b3",
+    "release": "#7a5fa8",
+    "stock": "#9a9a9a",
+    "tuned": "#3f6fb5",
+    "fio-rbd": "#d9a441",
+}
+TOLERANCE = 0.05
+
+
+def _values(samples: list[Sample], figure: str) -> list[float]:
+    return [getattr(sample, figure) for sample in samples]
 
 
 def _median(samples: list[Sample], figure: str) -> float:
-    return float(median(getattr(sample, figure) for sample in samples))
-
-
-def _with_spread(samples: list[Sample], figure: str, decimals: int) -> str:
-    values = [getattr(sample, figure) for sample in samples]
-    return f"{median(values):,.{decimals}f} ±{50 * (max(values) - min(values)) / (median(values) or 1):.0f}%"
+    return median(_values(samples, figure))
 
 
 def summary(results: Results) -> str:
@@ -38,8 +46,9 @@ def _rows(results: Results) -> Iterator[list[str]]:
         ours = sides.get("ours")
         for side, samples in sides.items():
             busy = bool(samples[0].iops)
-            figures = [_with_spread(samples, "iops", 0), _with_spread(samples, "cpu_us", 1)] if busy else ["", ""]
-            ratios = ["", ""]
+            figures, ratios = ["", ""], ["", ""]
+            if busy:
+                figures = [with_spread(_values(samples, "iops"), 0), with_spread(_values(samples, "cpu_us"), 1)]
             if ours and busy and side != "ours":
                 ratios[0] = f"{_median(ours, 'iops') / _median(samples, 'iops'):.2f}x"
                 ratios[1] = f"{_median(samples, 'cpu_us') / _median(ours, 'cpu_us'):.2f}x"
@@ -48,10 +57,23 @@ def _rows(results: Results) -> Iterator[list[str]]:
 
 
 def table(results: Results) -> str:
-    rows = list(_rows(results))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+    return aligned(list(_rows(results)))
+
+
+def against_release(results: Results, release: str) -> str:
+    """Each round's figure is divided by the release's in the same round, which cancels the machine's slow drifts."""
+    rows = [["Workload", f"IOPS, ours / {release}", f"CPU per I/O, ours / {release}", f"Over {TOLERANCE:.0%} worse"]]
+    for workload, sides in results.items():
+        pairs = list(zip(sides["ours"], sides["release"], strict=True))
+        if not pairs[0][0].iops:
+            continue
+        iops = [ours.iops / theirs.iops for ours, theirs in pairs]
+        cpu = [ours.cpu_us / theirs.cpu_us for ours, theirs in pairs]
+        worse = {"IOPS": median(iops) < 1 - TOLERANCE, "CPU": median(cpu) > 1 + TOLERANCE}
+        rows.append(
+            [workload, with_spread(iops, 3), with_spread(cpu, 3), ", ".join(name for name in worse if worse[name])]
+        )
+    return aligned(rows)
 
 
 def _draw(results: Results, path: Path) -> None:
@@ -61,7 +83,7 @@ def _draw(results: Results, path: Path) -> None:
     panels = figure.subplots(len(results), 2, squeeze=False)
     for row, (workload, sides) in zip(panels, results.items(), strict=True):
         for panel, name, style in zip(row, ("cpu_us", "iops"), ("{:,.1f}", "{:,.0f}"), strict=True):
-            values = [[getattr(sample, name) for sample in samples] for samples in sides.values()]
+            values = [_values(samples, name) for samples in sides.values()]
             spread = [[median(each) - min(each) for each in values], [max(each) - median(each) for each in values]]
             colors = [COLORS[side] for side in sides]
             bars = panel.barh(list(sides), list(map(median, values)), xerr=spread, color=colors, ecolor="#444")

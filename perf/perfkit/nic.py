@@ -10,11 +10,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 
-from datapath.processes import confine_ceph, cpu_s, initiator, profiling
 from support.card import NODE, Card
-from support.lab import Lab
+from support.lab import MIB, Lab
 
-MIB = 1 << 20
+from .processes import confine_ceph, cpu_list, cpu_s, initiator, profiling, spdk_perf
+from .setup import create_image, in_turn, new_cluster
+from .tables import print_heading, print_row, with_spread
+
 IMAGE_MIB = 256
 WARMUP_S = 1
 # Pattern, size and depth.
@@ -76,9 +78,7 @@ def _sample(before: Reading, after: Reading, request_bytes: int) -> Sample:
 
 def _measure(side: Side, workload: str, cpu: int, options: argparse.Namespace) -> Sample:
     transport = f"trtype:VFIOUSER traddr:{side.folder} subnqn:nqn.2016-06.io.spdk:nic:{side.name}"
-    command = ["spdk_nvme_perf", "--no-huge", "-s", "256", "-r", transport, "-c", hex(1 << cpu)]
-    for flag, value in zip("woqt", (*WORKLOADS[workload], WARMUP_S + options.seconds), strict=True):
-        command += [f"-{flag}", str(value)]
+    command = spdk_perf(transport, cpu, *WORKLOADS[workload], WARMUP_S + options.seconds, memory_mib=256)
     with initiator(command, options.seconds, f"{workload} on {side.name}"):
         time.sleep(WARMUP_S - 0.2)
         with profiling([side.spdk_pid]) if options.profile else contextlib.nullcontext():
@@ -89,15 +89,10 @@ def _measure(side: Side, workload: str, cpu: int, options: argparse.Namespace) -
 
 
 def _set_up(lab: Lab, card_cpu: int, other_cpus: list[int]) -> list[Side]:
-    lab.disturb_cluster()
-    lab.reset(gateways=0)
-    lab.disturb_cluster()
-    gateway = lab.add_gateway(cpus=",".join(map(str, other_cpus)))
+    new_cluster(lab)
+    gateway = lab.add_gateway(cpus=cpu_list(other_cpus))
     for name in ("librbd", "direct", "gateway"):
-        lab.rbd("create", name, "--size", IMAGE_MIB)
-        with lab.image(name) as image:
-            for offset in range(0, IMAGE_MIB * MIB, 4 * MIB):
-                image.write(os.urandom(4 * MIB), offset)
+        create_image(lab.ioctx, name, IMAGE_MIB * MIB, filled=True)
     config = {"nic.poll_us": "", "spdk.tgt_cmd_extra_args": ""}  # The shipped defaults.
     ours = Card(lab, NODE).start(config, str(card_cpu))
     peer = Card(lab, NODE - 1).start(config | {"spdk.direct_path": False}, str(card_cpu))
@@ -110,20 +105,17 @@ def _set_up(lab: Lab, card_cpu: int, other_cpus: list[int]) -> list[Side]:
     ]
 
 
-def _table(results: dict[str, dict[str, list[Sample]]]) -> str:
-    lines = ["| Workload | Set-up | IOPS | Card, µs | Of librbd's | Card's processes, µs | Card and gateway, µs |"]
-    lines.append("|---" * 7 + "|")
+def _print_table(results: dict[str, dict[str, list[Sample]]]) -> None:
+    print_heading(
+        "Workload", "Set-up", "IOPS", "Card, µs", "Of librbd's", "Card's processes, µs", "Card and gateway, µs"
+    )
     for workload, sides in results.items():
         for name, samples in sides.items():
             middle = Sample(*(median(getattr(each, field) for each in samples) for field in asdict(samples[0])))
-            costs = [each.card_us for each in samples]
-            cost = f"{middle.card_us:.1f} ±{50 * (max(costs) - min(costs)) / middle.card_us:.0f}%"
+            cost = with_spread([each.card_us for each in samples], 1)
             ratio = middle.card_us / median(each.card_us for each in sides["librbd"])
-            figures = (
-                f"{middle.iops:,.0f} | {cost} | {ratio:.2f} | {middle.card_process_us:.1f} | {middle.total_us:.1f}"
-            )
-            lines.append(f"| {workload} | {name} | {figures} |")
-    return "\n".join(lines)
+            totals = f"{middle.card_process_us:.1f}", f"{middle.total_us:.1f}"
+            print_row(workload, name, f"{middle.iops:,.0f}", cost, f"{ratio:.2f}", *totals)
 
 
 def main() -> None:
@@ -143,7 +135,7 @@ def main() -> None:
         os.sched_setaffinity(0, other_cpus)
         for turn in range(options.rounds):
             for workload in options.workloads:
-                for side in sides[turn % 3 :] + sides[: turn % 3]:
+                for side in in_turn(sides, turn):
                     sample = _measure(side, workload, other_cpus[-1], options)
                     results.setdefault(workload, {}).setdefault(side.name, []).append(sample)
                     figures = " ".join(f"{name} {value:<8.1f}" for name, value in asdict(sample).items())
@@ -155,7 +147,11 @@ def main() -> None:
         )
         for side in sides[:2]:
             side.card.power_off()
-    print(json.dumps(results, default=asdict) if options.json else _table(results))
+    if options.json:
+        print(json.dumps(results, default=asdict))
+    else:
+        _print_table(results)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,11 +1,11 @@
 """What is measured, and the images that it runs on."""
 
-import random
-from collections import deque
 from dataclasses import dataclass
 
 import rados
 import rbd
+
+from ..setup import create_image
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -26,36 +26,15 @@ class Layout:
         size = self.total_bytes // self.count
         for name in names:
             if not self.cloned:
-                _create_image(ioctx, name, size, self.filled)
+                create_image(ioctx, name, size, self.filled)
                 continue
             if (parent := f"parent-{size}") not in rbd.RBD().list(ioctx):
-                _create_image(ioctx, parent, size, filled=True)
+                create_image(ioctx, parent, size, filled=True)
                 with rbd.Image(ioctx, parent) as image:
                     image.create_snap("base")
                     image.protect_snap("base")
             rbd.RBD().clone(ioctx, parent, "base", ioctx, name)
         return names
-
-
-def _create_image(ioctx: rados.Ioctx, name: str, size: int, filled: bool) -> None:
-    rbd.RBD().create(ioctx, name, size)
-    if not filled:
-        return
-    data = random.Random(0).randbytes(4 * MIB)
-    with rbd.Image(ioctx, name) as image:
-        in_flight = deque[rbd.Completion]()
-        for offset in range(0, size, len(data)):
-            in_flight.append(image.aio_write(data, offset, None))
-            if len(in_flight) > 4:
-                _finish(in_flight.popleft())
-        for write in in_flight:
-            _finish(write)
-
-
-def _finish(write: rbd.Completion) -> None:
-    write.wait_for_complete_and_cb()
-    if write.get_return_value() < 0:
-        raise OSError(-write.get_return_value(), "filling an image failed")
 
 
 FILLED = Layout("filled")
