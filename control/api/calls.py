@@ -40,6 +40,13 @@ async def commit(node: Node, plan: Plan) -> pb.req_status:
     return pb.req_status(error_message=await wait_applied(node, await node.store.commit(plan)))
 
 
+async def commit_ownership_change(node: Node, plan: Plan) -> pb.req_status:
+    """For a change that may move namespaces between gateways: also waits a little for the move."""
+    outcome = await commit(node, plan)
+    await node.until_in_place(OWNERSHIP_WAIT_SEC)
+    return outcome
+
+
 async def commit_or_undo(node: Node, plan: Plan, wait_sec: float = APPLY_WAIT_SEC) -> pb.req_status:
     """For an addition. One that the target refuses from the start was a bad request, so it is taken back."""
     change = await node.store.commit(plan)

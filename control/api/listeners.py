@@ -1,6 +1,6 @@
 import errno
 
-from control.api.calls import OWNERSHIP_WAIT_SEC, commit, commit_or_undo, done, enum_name, rpc
+from control.api.calls import OWNERSHIP_WAIT_SEC, commit_or_undo, commit_ownership_change, done, enum_name, rpc
 from control.api.proto import gateway_pb2 as pb
 from control.ha.node import Node
 from control.model import names
@@ -80,9 +80,7 @@ async def delete_listener(node: Node, request: pb.delete_listener_req) -> pb.req
             f"Hosts are connected to {socket}: use --force to disconnect them",
             errno.ENOTEMPTY,
         )
-    outcome = await commit(node, lambda state: rules.delete(state, nqn, host_name, socket))
-    await node.until_in_place(OWNERSHIP_WAIT_SEC)
-    return outcome
+    return await commit_ownership_change(node, lambda state: rules.delete(state, nqn, host_name, socket))
 
 
 def _automatic(node: Node, scope: Scope) -> list[Listener]:

@@ -4,7 +4,7 @@ import time
 import uuid
 from typing import Any
 
-from control.api.calls import OWNERSHIP_WAIT_SEC, commit, done, enum_name, rpc, wait_applied
+from control.api.calls import commit, commit_ownership_change, done, enum_name, rpc, wait_applied
 from control.api.exports import clean_up_after, export
 from control.api.proto import gateway_pb2 as pb
 from control.ha import balance
@@ -153,9 +153,9 @@ async def namespace_change_load_balancing_group(
     rules.check_group(scope, request.anagrpid, node.known_groups())
     if not request.auto_lb_logic:
         await node.pins.add(namespace.uuid)
-    outcome = await commit(node, lambda state: rules.update(state, scope.nqn, request.nsid, anagrpid=request.anagrpid))
-    await node.until_in_place(OWNERSHIP_WAIT_SEC)
-    return outcome
+    return await commit_ownership_change(
+        node, lambda state: rules.update(state, scope.nqn, request.nsid, anagrpid=request.anagrpid)
+    )
 
 
 @rpc.change
@@ -172,9 +172,7 @@ async def namespace_change_location(node: Node, request: pb.namespace_change_loc
 
     if location and groups.get(namespace.anagrpid) != location:
         await node.pins.remove([namespace.uuid])
-    outcome = await commit(node, plan)
-    await node.until_in_place(OWNERSHIP_WAIT_SEC)
-    return outcome
+    return await commit_ownership_change(node, plan)
 
 
 @rpc.change

@@ -2,7 +2,15 @@ import errno
 import secrets
 from typing import Any
 
-from control.api.calls import APPLY_WAIT_SEC, OWNERSHIP_WAIT_SEC, commit, done, rpc, wait_applied
+from control.api.calls import (
+    APPLY_WAIT_SEC,
+    OWNERSHIP_WAIT_SEC,
+    commit,
+    commit_ownership_change,
+    done,
+    rpc,
+    wait_applied,
+)
 from control.api.exports import clean_up_after
 from control.api.hosts import seal_dhchap_key
 from control.api.proto import gateway_pb2 as pb
@@ -42,9 +50,7 @@ async def create_subsystem(node: Node, request: pb.create_subsystem_req) -> pb.s
 async def _commit_networks(node: Node, plan: Plan, rescan: bool) -> pb.req_status:
     if rescan and node.target:
         node.target.rescan_addresses()
-    outcome = await commit(node, plan)
-    await node.until_in_place(OWNERSHIP_WAIT_SEC)
-    return outcome
+    return await commit_ownership_change(node, plan)
 
 
 @rpc.change
