@@ -21,6 +21,7 @@ async def run(config: Config) -> None:
     node = await Threads("connect", 1)(Node, config)
     logs.configure(config.logs, node.name)
     await node.store.open()
+    await node.bindings.open()
     await node.monitor_threads(node.cluster.register_service, node.name)
     stop = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):

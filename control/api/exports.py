@@ -10,7 +10,7 @@ from control.api.calls import APPLY_WAIT_SEC, OWNERSHIP_WAIT_SEC, commit_or_undo
 from control.ha import balance
 from control.ha.node import Node
 from control.model.errors import GatewayError, require
-from control.model.records import Namespace
+from control.model.records import Image, Namespace
 from control.model.rules import namespaces as rules
 from control.model.state import Change, State
 from control.target.rpc import TargetError
@@ -24,6 +24,8 @@ _UNLOCK_WAIT_SEC = 90
 async def export(node: Node, draft: Namespace) -> tuple[Namespace, str]:
     """An NSID or group of 0 in `draft` is chosen here. Returns what was stored, and any warning."""
     stored = draft
+    users: set[str] = set()
+    renamed: set[str] = set()
 
     def plan(state: State) -> Change:
         nonlocal stored
@@ -32,54 +34,65 @@ async def export(node: Node, draft: Namespace) -> tuple[Namespace, str]:
             rules.check_group(scope, draft.anagrpid, node.known_groups())
         group = draft.anagrpid or balance.choose_group(state, node.roster, scope, draft.location)
         # The checks that give EEXIST come first: ceph-csi repeats an add, and takes that for success.
+        rules.check_image_unused(state, draft, users, renamed)
         rules.check_addition(state, node.config.gateway, draft)
         stored = replace(draft, nsid=rules.choose_nsid(state, scope, draft.nsid), anagrpid=group)
         return Change(put=(stored,), drop=scope.namespace_records(stored.nsid))
 
     rules.check_location(draft.location, node.known_groups())
-    plan(state := await node.store.fresh())
-    passphrases = await node.key_servers.passphrases(state.scope(draft.subsystem_nqn), draft)
     images, created = node.images, False
+    (await node.store.fresh()).existing(draft.subsystem_nqn)
+    image = await images.threads(images.directory.find, draft.image)
+    if not draft.force:
+        renamed = await node.bindings.renamed_from(draft.image)
+        users = {other.uuid.lower() for other in await node.bindings.exporters(image)} if image else set()
+    plan(state := node.store.state)
+    passphrases = await node.key_servers.passphrases(state.scope(draft.subsystem_nqn), draft)
+    if draft.create_image:
+        image, created = await images.threads(images.create, draft, passphrases[0] if passphrases else None)
+    image = image or await images.threads(images.named, draft.image)
     try:
-        if draft.create_image:
-            created = await images.threads(images.create, draft, passphrases[0] if passphrases else None)
         # An image that was there before is never ours to delete.
         draft = replace(draft, trash_image=draft.trash_image and created)
-        earlier_marks = await images.threads(_prepare, node, draft, created)
+        # The mark is what binds the namespace to this very image.
+        earlier_marks = await images.threads(_prepare, node, image, draft, created)
         if draft.anagrpid:
             await node.pins.add(draft.uuid)
         outcome = await commit_or_undo(node, plan, _UNLOCK_WAIT_SEC if passphrases else APPLY_WAIT_SEC)
     except GatewayError as error:
-        await clean_up_after(node, [replace(draft, trash_image=created)])
+        await clean_up_after(node, [replace(draft, trash_image=created)], image)
         if isinstance(error, TargetError):
-            raise GatewayError(errno.ENODEV, f"Image {draft.image} cannot be exported: {error}") from error
+            raise GatewayError(errno.ENODEV, f"Image {image} cannot be exported: {error}") from error
         raise
     if stale := [uuid for uuid in earlier_marks if uuid.lower() not in node.store.state.by_uuid and not draft.force]:
         with contextlib.suppress(GatewayError):
-            await images.threads(images.release, draft.image, stale)
+            await images.threads(images.release, image, stale)
     if stored.anagrpid not in node.roster.owners.get(stored.subsystem_nqn, ()):
         await node.until_in_place(OWNERSHIP_WAIT_SEC)
     return stored, outcome.error_message
 
 
-def _prepare(node: Node, namespace: Namespace, created: bool) -> list[str]:
+def _prepare(node: Node, image: Image, namespace: Namespace, created: bool) -> list[str]:
     if not created:
-        size = node.images.size(namespace.image)
+        size = node.images.size(image)
         require(
             size and size % namespace.block_size == 0,
-            f"The size of image {namespace.image}, {size} bytes, is not a multiple of the block size",
+            f"The size of image {image}, {size} bytes, is not a multiple of the block size",
         )
-    earlier_marks = node.images.claim(namespace)
+    earlier_marks = node.images.claim(image, namespace)
     if namespace.disable_auto_resize or not created:
-        node.images.set_auto_resize(namespace.image, not namespace.disable_auto_resize)
+        node.images.set_auto_resize(image, not namespace.disable_auto_resize)
     return earlier_marks
 
 
 _background: set[asyncio.Task[None]] = set()
 
 
-async def clean_up_after(node: Node, removed: list[Namespace]) -> str:
-    """Frees the images of namespaces that are no longer stored, and deletes those so flagged. Returns warnings."""
+async def clean_up_after(node: Node, removed: list[Namespace], image: Image | None = None) -> str:
+    """Frees the images of namespaces that are no longer stored, and deletes those so flagged. Returns warnings.
+
+    `image` is for a namespace that was never stored, and so has no binding.
+    """
     state = await node.store.fresh()
     pending = [namespace for namespace in removed if namespace.uuid.lower() not in state.by_uuid]
     if not pending:
@@ -92,7 +105,7 @@ async def clean_up_after(node: Node, removed: list[Namespace]) -> str:
         while pending:
             namespace = pending.pop()
             try:
-                await node.images.threads(_free, node, namespace, state.exporter_of(namespace.image) is not None)
+                await _free(node, namespace, image)
             except GatewayError as error:
                 if error.code not in (errno.ENOENT, errno.ENODEV):
                     warnings.append(str(error))
@@ -109,8 +122,17 @@ async def clean_up_after(node: Node, removed: list[Namespace]) -> str:
     return "\n".join(warnings)
 
 
-def _free(node: Node, namespace: Namespace, exported_again: bool) -> None:
-    unmarked = node.images.release(namespace.image, [namespace.uuid])
+async def _free(node: Node, namespace: Namespace, image: Image | None) -> None:
+    images, proven = node.images, True
+    try:
+        if image is None:
+            bound = await node.bindings.look_up(namespace)
+            image, proven = bound.image, bound.binding.proven
+        unmarked = await images.threads(images.release, image, [namespace.uuid])
+    finally:
+        await node.bindings.forget(namespace.uuid)
     if namespace.trash_image:
-        require(unmarked and not exported_again, f"Image {namespace.image} was kept: another namespace uses it")
-        node.images.remove(namespace.image)
+        require(proven, f"Image {image} was kept: no export mark shows that it is the namespace's own")
+        unused = unmarked and not await node.bindings.exporters(image)
+        require(unused, f"Image {image} was kept: another namespace uses it")
+        await images.threads(images.remove, image)

@@ -76,6 +76,11 @@ def select(state: State, nqn: str, nsid: int = 0) -> list[Namespace]:
     return sorted(found, key=lambda namespace: (namespace.subsystem_nqn, namespace.nsid))
 
 
+async def with_present_names(node: Node, namespaces: list[Namespace]) -> list[Namespace]:
+    await node.bindings.refresh(namespaces)
+    return [node.bindings.with_present_names(namespace) for namespace in namespaces]
+
+
 @rpc.read
 async def list_namespaces(node: Node, request: pb.list_namespaces_req) -> pb.namespaces_info:
     state = await node.store.fresh()
@@ -83,7 +88,7 @@ async def list_namespaces(node: Node, request: pb.list_namespaces_req) -> pb.nam
     listed = [each for each in select(state, request.subsystem, request.nsid) if wanted_uuid in ("", each.uuid.lower())]
     facts = await image_facts(node, listed)
     reply = pb.namespaces_info(subsystem_nqn=request.subsystem or names.ANY)
-    for namespace in listed:
+    for namespace in await with_present_names(node, listed):
         scope = state.scope(namespace.subsystem_nqn)
         reply.namespaces.add(**_describe(node, scope, namespace, facts.get(namespace.bdev_name, {})))
     return reply
@@ -129,18 +134,21 @@ async def namespace_resize(node: Node, request: pb.namespace_resize_req) -> pb.r
     if size := request.new_size * rules.MIB:
         rules.check_size(size)
         passphrases = await node.key_servers.passphrases(scope, namespace)
-        await node.images.threads(node.images.grow, namespace, size, passphrases)
+        image = await node.bindings.image_of(namespace)
+        await node.images.threads(node.images.grow, image, namespace, size, passphrases)
     return await commit(node, lambda state: rules.refresh_size(state, scope.nqn, namespace.nsid, repr(time.time())))
 
 
 @rpc.change
 async def namespace_set_qos_limits(node: Node, request: pb.namespace_set_qos_req) -> pb.req_status:
     scope, namespace = await _find(node, request)
-    require(
-        request.force or not await node.images.threads(node.images.has_qos, namespace.image),
-        f"Image {namespace.image} has RBD QoS limits of its own: use --force to set these as well",
-        errno.EEXIST,
-    )
+    if not request.force:
+        image = await node.bindings.image_of(namespace)
+        require(
+            not await node.images.threads(node.images.has_qos, image),
+            f"Image {image} has RBD QoS limits of its own: use --force to set these as well",
+            errno.EEXIST,
+        )
     limits = {field.name: value for field, value in request.ListFields() if field.name in QOS_LIMITS}
     return await commit(node, lambda state: rules.set_qos(state, scope.nqn, namespace.nsid, limits, request.force))
 
@@ -197,7 +205,8 @@ async def namespace_set_rbd_trash_image(node: Node, request: pb.namespace_set_rb
 @rpc.change
 async def namespace_set_auto_resize(node: Node, request: pb.namespace_set_auto_resize_req) -> pb.req_status:
     scope, namespace = await _find(node, request)
-    await node.images.threads(node.images.set_auto_resize, namespace.image, request.auto_resize)
+    image = await node.bindings.image_of(namespace)
+    await node.images.threads(node.images.set_auto_resize, image, request.auto_resize)
     disabled = not request.auto_resize
     return await commit(node, lambda state: rules.update(state, scope.nqn, request.nsid, disable_auto_resize=disabled))
 

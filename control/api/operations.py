@@ -9,14 +9,25 @@ import msgspec
 from control.api.calls import done, rpc
 from control.api.hosts import UNCHANGED_KEY
 from control.api.listeners import address_family
-from control.api.namespaces import image_facts, select
+from control.api.namespaces import image_facts, select, with_present_names
 from control.api.proto import operations_pb2 as pb
 from control.api.proto.gateway_pb2 import req_status
 from control.ha import health, membership
 from control.ha.node import Node
 from control.ha.placement import place
+from control.model import names
 from control.model.errors import GatewayError, require
-from control.model.records import Host, KmipEndpoint, Listener, Namespace, NamespaceHost, Qos, Record, Subsystem
+from control.model.records import (
+    Host,
+    ImageSpec,
+    KmipEndpoint,
+    Listener,
+    Namespace,
+    NamespaceHost,
+    Qos,
+    Record,
+    Subsystem,
+)
 from control.model.roster import Roster
 
 _DRAIN_WAIT_SEC = 30
@@ -72,7 +83,7 @@ async def get_configuration(node: Node, _request: pb.get_configuration_req) -> p
     for kind, table in tables:
         for record in sorted(state.all(kind), key=lambda each: each.key):
             table.add(**_public_fields(record))
-    namespaces = select(state, "")
+    namespaces = await with_present_names(node, select(state, ""))
     facts = await image_facts(node, namespaces)
     for namespace in namespaces:
         size = facts.get(namespace.bdev_name, {}).get("size", 0)
@@ -84,6 +95,18 @@ async def get_configuration(node: Node, _request: pb.get_configuration_req) -> p
         described = reply.kmip_endpoints.add(subsystem_nqn=entry.subsystem_nqn, server_name=entry.server_name)
         described.endpoints.add(address=entry.address, port=entry.port)
     return reply
+
+
+@rpc.read
+async def list_missing_images(node: Node, request: pb.image_names) -> pb.missing_images:
+    def missing() -> list[pb.image_name]:
+        find = node.images.directory.find
+        return [each for each in request.images if not find(ImageSpec(each.pool, each.rados_namespace, each.image))]
+
+    for each in request.images:
+        for text in (each.pool, each.rados_namespace, each.image):
+            names.check_text("The pool, RADOS namespace or image", text)
+    return pb.missing_images(images=await node.images.threads(missing))
 
 
 @rpc.read

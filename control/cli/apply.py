@@ -4,15 +4,17 @@ import errno
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from control.cli import document, schema
 from control.cli.client import Client, Refused
 from control.cli.output import Output
-from control.cli.plan import Plan, Step
+from control.cli.plan import ONLY_FOR_NEW_IMAGES, Plan, Step
+from control.cli.schema import Entry
+from control.cli.views import image_path
 
 BAR_WIDTH = 30
-ONLY_FOR_NEW_IMAGES = dict.fromkeys(("create_image", "size", "trash_image", "encryption_algorithm"))
 
 
 def _with_progress(steps: list[Step]) -> Iterator[Step]:
@@ -33,7 +35,7 @@ def _send(client: Client, step: Step, last_nsid: int) -> Any:
         return client.call(
             step.rpc, **step.fields | ({"nsid": last_nsid} if step.fields.get("nsid", 0) is None else {})
         )
-    # An image that exists is exported as it is, whatever its size; only a missing one is created.
+    # An image that exists is exported as it is, whatever its size; a missing one is created if the plan says so.
     reply = client.call(step.rpc, **step.fields | ONLY_FOR_NEW_IMAGES)
     missing = reply.status in (errno.ENOENT, errno.ENODEV)
     return client.call(step.rpc, **step.fields) if missing and step.fields["create_image"] else reply
@@ -67,9 +69,23 @@ def _report(out: Output, plan: Plan, dry_run: bool) -> None:
         out.data({"dry_run": dry_run, "changes": changes, "notes": notes})
 
 
+def _make_plan(client: Client, args: Namespace, wanted: list[Entry]) -> Plan:
+    present = document.fetch(client)
+    new_plan = partial(Plan, args.prune, args.rekey, args.i_am_sure, args.create_blank_images)
+    plan = new_plan().compare(wanted, present)
+    if not plan.additions:
+        return plan
+    images = [dict(zip(("pool", "rados_namespace", "image"), step.image, strict=True)) for step in plan.additions]
+    reply = client.call("list_missing_images", images=images)
+    if reply.status:  # The first release lacks this call.
+        return plan
+    missing = {image_path(each.pool, each.rados_namespace, each.image) for each in reply.images}
+    return new_plan(missing).compare(wanted, present)
+
+
 def run(client: Client, out: Output, args: Namespace) -> int:
     wanted = schema.load(args.file)
-    plan = Plan(args.prune, args.rekey, args.i_am_sure).compare(wanted, document.fetch(client))
+    plan = _make_plan(client, args, wanted)
     if plan.conflicts:
         raise Refused(errno.EINVAL, "\n".join([*plan.conflicts, "Nothing was changed."]))
     _report(out, plan, args.dry_run)
@@ -77,8 +93,8 @@ def run(client: Client, out: Output, args: Namespace) -> int:
         return 0
     if not args.dry_run:
         _execute(client, out, plan.steps)
-        if any(step.rpc == "namespace_add" for step in plan.steps):
-            # Only now is it known which images existed, and so lack the size or the flag that a new one gets.
+        if plan.additions:
+            # An image that existed may lack the size or the flag that a new one gets.
             rest = Plan().compare(wanted, document.fetch(client)).steps
             if rest and out.is_text:
                 out.line("\n".join(map(str, rest)))

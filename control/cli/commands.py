@@ -285,6 +285,7 @@ COMMANDS: dict[str, Command | Action] = {
         switch("--dry-run", "only show what would change"),
         switch("--prune", "also delete everything that the file does not name"),
         switch("--rekey", "send the file's DH-HMAC-CHAP keys even where a key is set"),
+        switch("--create-blank-images", "create a missing image even where the file gives the namespace's UUID"),
         I_AM_SURE,
     ], custom=special.lazy("apply", "run")),
     "subsystem": Command("Subsystems, their networks and key servers", SUBSYSTEMS),

@@ -6,6 +6,7 @@ from typing import Any
 
 from control.cli.schema import Entry, image_of, key_server_name, listener_name, listener_port
 from control.cli.values import ANY, KEEP_KEY, MIB, bracketed, exact_size, family
+from control.cli.views import image_path
 from control.model.errors import GatewayError
 from control.model.names import check_nqn
 from control.model.records import QOS_LIMITS
@@ -20,6 +21,7 @@ NAMESPACE_SETTINGS: dict[str, tuple[str, str, Entry]] = {
     "location": ("namespace_change_location", "location", {}),
     "load_balancing_group": ("namespace_change_load_balancing_group", "anagrpid", {}),
 }
+ONLY_FOR_NEW_IMAGES = dict.fromkeys(("create_image", "size", "trash_image", "encryption_algorithm"))
 HOST_KEYS = {"psk": "psk", "dhchap_key": "dhchap_key", "dhchap_controller_key": "dhchap_ctrlr_key"}
 
 
@@ -34,17 +36,26 @@ class Step:
     def __str__(self) -> str:
         return f"{self.sign} {self.subsystem}: {self.text}"
 
+    @property
+    def image(self) -> tuple[str, str, str]:
+        """The pool, RADOS namespace and image of a `namespace_add`."""
+        return self.fields["rbd_pool_name"], self.fields["rados_namespace_name"] or "", self.fields["rbd_image_name"]
+
 
 @dataclass
 class Plan:
     prune: bool = False
     rekey: bool = False
     i_am_sure: bool = False
+    create_blank_images: bool = False
+    # Which of the images to be exported do not exist. None if the gateway has not said.
+    missing_images: set[str] | None = None
     # Removals go first, because they free NSIDs, images and addresses for the rest.
     removals: list[Step] = field(default_factory=list)
     changes: list[Step] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    removed_images: set[str] = field(default_factory=set)
     unnamed: int = 0
     uncompared_keys: int = 0
 
@@ -54,7 +65,35 @@ class Plan:
             _SubsystemPlan(self, subsystem["nqn"]).update(subsystem, existing.pop(subsystem["nqn"], None))
         for nqn, subsystem in existing.items():
             _SubsystemPlan(self, nqn).delete(subsystem)
+        self._plan_images()
         return self
+
+    def _plan_images(self) -> None:
+        """Decides which additions make an image, once it is known which images the removals take with them."""
+        missing = (self.missing_images or set()) | self.removed_images
+        created = set()
+        for step in self.additions:
+            image = image_path(*step.image)
+            if not step.fields["create_image"]:
+                continue
+            # Hosts know a disk by its UUID, and would take the blank image for the one that has their data.
+            permitted = not step.fields["uuid"] or self.create_blank_images
+            if image in missing and not permitted:
+                self.conflicts.append(
+                    f"{step.subsystem}: image {image} does not exist, and UUID {step.fields['uuid']} would get a blank "
+                    "one. Restore the image or correct its name; remove the uuid; or give --create-blank-images"
+                )
+            elif image in missing and image not in created:
+                created.add(image)
+                step.text += ", creates image"
+            elif self.missing_images is None and permitted:
+                step.text += ", creates image if it is missing"
+            else:
+                step.fields |= ONLY_FOR_NEW_IMAGES
+
+    @property
+    def additions(self) -> list[Step]:
+        return [step for step in self.changes if step.rpc == "namespace_add"]
 
     @property
     def steps(self) -> list[Step]:
@@ -87,7 +126,10 @@ class _SubsystemPlan:
         for name in names:
             if name in want and (want[name] or None) != (have.get(name) or None):
                 change = f"from {_shown(have.get(name))} to {_shown(want[name])}"
-                self._conflict(True, f"{what}: {name} cannot change {change}; delete it first")
+                advice = "delete it first"
+                if name in ("pool", "image"):
+                    advice = f"after a rename, put the new name in the file; otherwise {advice}"
+                self._conflict(True, f"{what}: {name} cannot change {change}; {advice}")
 
     def _check_new_host(self, nqn: str) -> None:
         """Not left to the schema, since a gateway without verify_nqns may hold hosts with other names."""
@@ -212,6 +254,8 @@ class _SubsystemPlan:
         if have["trash_image"]:
             self._conflict(self.plan.prune and not self.plan.i_am_sure, f"{what} takes its image with it: --i-am-sure")
             what += " AND ITS IMAGE"
+            if self.plan.prune:
+                self.plan.removed_images.add(image_of(have))
         self._step("-", what, "namespace_delete", nsid=have["nsid"], i_am_sure=self.plan.i_am_sure)
 
     def _namespace(self, want: Entry, have: Entry | None) -> None:

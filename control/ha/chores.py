@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import rados
 from msgspec.structs import replace
 
-from control.ha import balance, membership, upstream
+from control.ha import balance, membership, renames, upstream
 from control.ha.beacon import Beacons
 from control.ha.node import Node
 from control.model.errors import GatewayError
@@ -30,6 +30,7 @@ class Chores:
         self._upstream_scanned = 0.0
         self._monitor_answered = time.monotonic()
         self._migrated_version = 0
+        self._bindings_pruned = False
         self._balanced: object = None
 
     async def run(self) -> None:
@@ -43,6 +44,7 @@ class Chores:
                 (self._inspect_target, 1),
                 (self._steer_hosts, 0.5),
                 (self._migrate_secrets, 2),
+                (self._follow_renames, 2),
                 (self._renew_fences, _FENCE_RENEWAL_SEC),
                 (self._rebalance, settings.rebalance_period_sec),
             ):
@@ -72,11 +74,11 @@ class Chores:
             clients: set[str] = set()
             if node.roster.upstream is not None and time.monotonic() - self._upstream_scanned > _UPSTREAM_SCAN_SEC:
                 # Now, since a frozen gateway's watches will have expired by the time that it must be fenced.
-                clients = await upstream.find_clients(node.store.state, node.images)
+                clients = await upstream.find_clients(node.store.state, node.bindings, node.images)
                 self._upstream_scanned = time.monotonic()
             await node.rosters.amend(lambda r: membership.yield_to_upstream(r, upstream.without_ours(clients, r)))
         elif node.roster.upstream is not None:
-            last = await upstream.find_clients(await node.store.fresh(), node.images)
+            last = await upstream.find_clients(await node.store.fresh(), node.bindings, node.images)
             await node.rosters.amend(
                 lambda r: membership.succeed_upstream(r, upstream.without_ours(last, r), node.name)
             )
@@ -99,6 +101,13 @@ class Chores:
             ):
                 await node.store.commit(node.vault.migration)
             self._migrated_version = version
+
+    async def _follow_renames(self) -> None:
+        """Every gateway does this, since the one that leads may be of an older release."""
+        await renames.follow(self._node)
+        if not self._bindings_pruned:
+            await self._node.bindings.prune()
+            self._bindings_pruned = True
 
     async def _renew_fences(self) -> None:
         if self._leads():

@@ -34,6 +34,9 @@ def problems(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Pr
         if not fence.done:
             yield "", Problem("fence", fence.incarnation, "Its groups have no owner until Ceph has blocklisted it")
     yield from (("", problem) for problem in _stored_problems(state))
+    for namespace in node.bindings.in_trash():
+        advice = f"Image {namespace.image} is in the trash: restore it, or delete the namespace"
+        yield "", Problem("image", f"{namespace.subsystem_nqn}/{namespace.nsid}", advice)
     if roster.upstream is None:
         for scope in state.subsystems():
             yield from _path_problems(scope, roster)

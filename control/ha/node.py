@@ -15,7 +15,8 @@ from control.ha.decider import Fenced
 from control.ha.liveness import BEAT_SEC, LEASE_SEC
 from control.model.config import Config
 from control.model.errors import GatewayError, require
-from control.model.roster import Member, Roster
+from control.model.roster import INCARNATION_PREFIX, Member, Roster
+from control.store.bindings import Bindings
 from control.store.blocklist import Blocklist
 from control.store.bulletin import Bulletin
 from control.store.ceph import Cluster, Threads
@@ -61,6 +62,7 @@ class Node:
         self.store = Store(self.cluster, self.bulletin)
         self.rosters = RosterStore(self.cluster, self.bulletin)
         self.images = Images(self.cluster)
+        self.bindings = Bindings(self.cluster, self.store, self.images)
         self.pins = Pins(self.cluster)
         self.blocklist = Blocklist(self.cluster)
         self.key_servers = KeyServers(config.kmip)
@@ -146,13 +148,13 @@ class Node:
     async def _run_incarnation(self) -> None:
         async with run_target(self.config, self.io_stats_enabled) as target:
             clients = Clients(self.config, target)
-            token = secrets.token_hex(8)
+            token = INCARNATION_PREFIX + secrets.token_hex(8)
             group_id = await self._join(token, await clients.connect_first())
             clients.start(lambda address: self._record_client(token, address))
             await self._start_lease(target, clients.all[0].name, token)
             # After joining, so that no peer can have stopped waiting for a change that we miss.
             await self.store.fresh()
-            context = Context(self.config, self.store, target.rpc)
+            context = Context(self.config, self.store, self.bindings, target.rpc)
             reconciler = Reconciler(context, clients, self.vault, self.key_servers, self.host_name, group_id)
             running = RunningTarget(target, reconciler)
             agent = Agent(self.name, token, self.store, self.rosters, self.blocklist, running)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from control.model.errors import GatewayError
 from control.model.roster import Roster
 from control.model.state import State
+from control.store.bindings import Bindings
 from control.store.ceph import OmapObject
 from control.store.images import Images
 from control.store.monitor import Registration
@@ -29,15 +30,16 @@ async def is_present(state_object: OmapObject, registrations: Mapping[str, Regis
     return count > 0
 
 
-async def find_clients(state: State, images: Images) -> set[str]:
+async def find_clients(state: State, bindings: Bindings, images: Images) -> set[str]:
     """The Ceph clients that have one of the group's images open for writing."""
-    pending = [image for scope in state.subsystems() for image in scope.images]
+    pending = list(state.by_uuid.values())
     found: set[str] = set()
 
     async def scan() -> None:
         while pending:
             with contextlib.suppress(GatewayError):
-                found.update(await images.threads(images.watchers, pending.pop()))
+                image = await bindings.image_of(pending.pop())
+                found.update(await images.threads(images.watchers, image))
 
     await asyncio.gather(*(scan() for _ in range(_SCANS_AT_ONCE)))
     return found

@@ -69,6 +69,36 @@ class ImageSpec(Struct, frozen=True):
         return "/".join(filter(None, (self.pool, self.namespace, self.name)))
 
 
+class ImageId(Struct, frozen=True):
+    """What stays the same through an image's life. Format 1 has no ID, so the prefix of its objects stands in."""
+
+    FORMAT_1_PREFIX: ClassVar[str] = "rb."
+
+    pool_id: int
+    namespace: str
+    id: str
+
+    @property
+    def format_1(self) -> bool:
+        return self.id.startswith(self.FORMAT_1_PREFIX)
+
+
+class Image(Struct, frozen=True):
+    """One particular image, and the name that it had when it was looked up."""
+
+    id: ImageId
+    spec: ImageSpec
+    in_trash: bool = False
+
+    def __str__(self) -> str:
+        return str(self.spec)
+
+    def target_parameters(self) -> dict[str, object]:
+        """How `bdev_rbd_create` is told of it."""
+        names = {"pool_name": self.spec.pool, "namespace_name": self.spec.namespace, "rbd_name": self.spec.name}
+        return {**names, "pool_id": self.id.pool_id, "image_id": "" if self.id.format_1 else self.id.id}
+
+
 class Encryption(Struct, frozen=True):
     format: Literal["none", "luks1", "luks2"] = "none"
     key_id: str = ""
@@ -108,6 +138,7 @@ class Namespace(NamespacePart, frozen=True):
 
     @property
     def image(self) -> ImageSpec:
+        """The name on record. It may have passed to another image: `Bindings` finds the namespace's own."""
         return ImageSpec(self.rbd_pool_name, self.rados_namespace_name, self.rbd_image_name)
 
     @property

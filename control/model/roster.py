@@ -5,6 +5,8 @@ from msgspec import Struct, field
 from control.model.records import Socket
 
 ROSTER_FORMAT = 1
+# Tells this release's gateways from the first one's, which drops any new field of a member when it rewrites the roster.
+INCARNATION_PREFIX = "2-"
 _CONTROLLER_IDS_PER_GATEWAY = 2040
 
 
@@ -69,6 +71,11 @@ class Member(Struct, frozen=True):
     @property
     def willing(self) -> bool:
         return not (self.drained or self.report.retiring)
+
+    @property
+    def binds_images(self) -> bool:
+        """False for the first release, which opens images by name."""
+        return self.incarnation.startswith(INCARNATION_PREFIX)
 
 
 class Fence(Struct, frozen=True):

@@ -91,8 +91,11 @@ class Scope:
         return sizes
 
     @cached_property
-    def images(self) -> Mapping[ImageSpec, Namespace]:
-        return {namespace.image: namespace for namespace in self.all(Namespace)}
+    def by_image_name(self) -> Mapping[ImageSpec, list[Namespace]]:
+        found: dict[ImageSpec, list[Namespace]] = {}
+        for namespace in self.all(Namespace):
+            found.setdefault(namespace.image, []).append(namespace)
+        return found
 
 
 @dataclass(frozen=True)
@@ -122,8 +125,14 @@ class State:
         for scope in self.subsystems():
             yield from scope.all(kind)
 
-    def exporter_of(self, image: ImageSpec) -> Namespace | None:
-        return next((scope.images[image] for scope in self.subsystems() if image in scope.images), None)
+    def naming(self, image: ImageSpec) -> list[Namespace]:
+        """The namespaces whose records have this image name."""
+        return [namespace for scope in self.subsystems() for namespace in scope.by_image_name.get(image, ())]
+
+    def deleted_by(self, change: Change) -> set[str]:
+        """The UUIDs of the namespaces that went in the change which led to this state."""
+        dropped = {record.uuid.lower() for record in change.drop if isinstance(record, Namespace)}
+        return {uuid for uuid in dropped if uuid not in self.by_uuid}
 
     def changed(self, change: Change) -> "State":
         scopes = dict(self.scopes)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from control.model import names
 from control.model.config import Config
 from control.model.errors import GatewayError, require
+from control.model.records import ImageSpec
 from control.nic import directory
 from control.nic.front_ends import MAX_NAMESPACES
 from control.nic.keys import Keys
@@ -76,6 +77,7 @@ class Agent:
             while True:
                 self._wake.clear()
                 self._jobs.start(Job(self._refresh_directory, ()))
+                self._jobs.start(Job(self.volumes.ceph.follow_renames, ()))
                 for paths in self.initiators:
                     if paths.app.running:
                         self._jobs.start(Job(self._refresh, (paths,)))
@@ -162,13 +164,35 @@ class Agent:
     async def _check_repeat(self, known: Volume, request: Request) -> None:
         wanted, link = request.volume, self.store.card.links.get(known.link)
         require(known.phase != Phase.DETACHING, f"Volume {known.name} is still being detached", errno.EBUSY)
-        fields = ("front_end", "nsid", "image", "key_file", "kmip_key", *(["device"] if wanted.device else []))
+        fields = ("front_end", "nsid", "key_file", "kmip_key", *(["device"] if wanted.device else []))
         differing = [field for field in fields if getattr(known, field) != getattr(wanted, field)]
+        if not await self._same_image(known, wanted):
+            differing.append("image")
         if link and (remote := request.remote):
             differing += [field for field in ("nqn", "access") if getattr(link, field) != getattr(remote, field)]
             if not differing and remote.discovery != link.discovery and not link.paths & await self._look_up(remote):
                 differing.append("gateway group")
         require(not differing, f"Volume {known.name} exists with another {', '.join(differing)}", errno.EEXIST)
+
+    async def _same_image(self, known: Volume, wanted: Volume) -> bool:
+        if not (known.image_id and wanted.image):
+            return known.image == wanted.image
+        named = await self.volumes.ceph.named(wanted.image)
+        return named is not None and named.id == known.image_id
+
+    async def _bind(self, volume: Volume, spec: ImageSpec) -> Volume:
+        if (image := await self.volumes.ceph.named(spec)) is None:
+            raise GatewayError(errno.ENOENT, f"There is no image {spec}")
+        advice = "so it has no exclusive lock: convert it with `rbd migration`"
+        require(not image.id.format_1, f"Image {spec} has format 1, {advice}", errno.EOPNOTSUPP)
+        return replace(volume, image_id=image.id)
+
+    def _image_uuid(self, volume: Volume) -> str:
+        """By name, so that it is the same at every attach, unless a volume whose image had that name still has it."""
+        by_name = uuid.uuid5(uuid.NAMESPACE_URL, f"rbd:{volume.image}")
+        if volume.image_id and any(other.uuid == str(by_name) for other in self.store.card.volumes.values()):
+            return str(uuid.uuid5(by_name, volume.image_id.id))
+        return str(by_name)
 
     async def _look_up(self, remote: Remote) -> frozenset[Path]:
         return await directory.look_up(remote.discovery, self.host_nqn, remote.nqn, remote.access)
@@ -181,14 +205,17 @@ class Agent:
         if remote:
             self._keys.transport_keys(remote.access)
         paths = await self._look_up(remote) if remote else frozenset()
+        if volume.image:
+            volume = await self._bind(volume, volume.image)
         volume = await self._place(volume)
         if remote:
             link = self._link(remote, paths)
             volume = replace(volume, link=link.name)
         else:
-            volume = replace(volume, uuid=str(uuid.uuid5(uuid.NAMESPACE_URL, f"rbd:{volume.image}")))
+            volume = replace(volume, uuid=self._image_uuid(volume))
         for other in self.store.card.volumes.values():
-            same = (other.link, other.nsid, other.image) == (volume.link, volume.nsid, volume.image)
+            same_image = other.image_id == volume.image_id if other.image_id else other.image == volume.image
+            same = same_image and (other.link, other.nsid) == (volume.link, volume.nsid)
             require(not same, f"It is attached already, as volume {other.name}", errno.EEXIST)
         self.store.add(volume, link)
 

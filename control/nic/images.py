@@ -3,20 +3,17 @@
 import asyncio
 import errno
 
-from msgspec.structs import replace
-
 from control.model.config import Config
 from control.model.errors import GatewayError
-from control.nic.records import Image, Volume
+from control.model.records import Image, ImageSpec
+from control.nic.ceph import Ceph
+from control.nic.records import Volume
 from control.nic.spdk import Application
 from control.nic.store import Store
-from control.store.ceph import Cluster, Threads
 from control.target.rpc import TargetError
 from control.target.tuning import tune
 
 _CLIENT = "nic"
-# The process has ended, so its writes can linger only in the network.
-_BLOCKLIST_SEC = 3600
 _REMEMBERED_CLIENTS = 16
 
 
@@ -25,19 +22,19 @@ def bdev_name(volume: Volume) -> str:
 
 
 class Images:
-    def __init__(self, config: Config, app: Application, store: Store) -> None:
-        self._config, self._app, self._store = config, app, store
-        self._threads = Threads("fence", 1)
+    def __init__(self, config: Config, app: Application, store: Store, ceph: Ceph) -> None:
+        self._config, self._app, self._store, self._ceph = config, app, store, ceph
         self._client_lock = asyncio.Lock()
 
-    async def open(self, volume: Volume, image: Image) -> None:
+    async def open(self, volume: Volume, spec: ImageSpec) -> None:
         name = bdev_name(volume)
         try:
             if await self._app.bdev(name) and (await self._app.call("bdev_rbd_get_images", name=name))[0]["error"]:
                 await self._app.remove("bdev_rbd_delete", name=name)
             if not await self._app.bdev(name):
+                image = await self._ceph.image_of(volume, spec)
                 async with self._client_lock:
-                    await self._connect(image)
+                    await self._connect()
                     await self._create(volume, image)
             await self._app.call("bdev_rbd_serve", name=name, fenced=self._store.card.ceph_clients[:-1])
         except TargetError as error:
@@ -55,9 +52,7 @@ class Images:
             name=bdev_name(volume),
             uuid=volume.uuid,
             cluster_name=_CLIENT,
-            pool_name=image.pool,
-            namespace_name=image.namespace,
-            rbd_name=image.name,
+            **image.target_parameters(),
             block_size=512,
             direct=self._config.spdk.direct_path,
             exclusive=True,
@@ -72,12 +67,12 @@ class Images:
         self._store.change(unfenced=False)
         return True
 
-    async def _connect(self, image: Image) -> None:
+    async def _connect(self) -> None:
         if not await self._drop_idle_client():
             return
         # Otherwise a write of the last process could land on top of a newer one, and its lock would take 30 s to break.
         if self._store.card.unfenced:
-            await self._threads(self._fence, image.pool, self._store.card.ceph_clients[-1])
+            await self._ceph.fence(self._store.card.ceph_clients[-1])
         ceph, tuning = self._config.ceph, tune(self._config.spdk)
         answer = await self._app.call(
             "rbd_client_create",
@@ -90,11 +85,3 @@ class Images:
         clients = [*self._store.card.ceph_clients, answer["address"]]
         self._store.change(ceph_clients=clients[-_REMEMBERED_CLIENTS:], unfenced=True)
         await self._app.call("rbd_wait_for_osdmap")
-
-    def _fence(self, pool: str, address: str) -> None:
-        cluster = Cluster(replace(self._config, ceph=replace(self._config.ceph, pool=pool)))
-        try:
-            cluster.blocklist(address, _BLOCKLIST_SEC)
-        finally:
-            cluster.ioctx.close()
-            cluster.rados.shutdown()

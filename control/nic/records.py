@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from control.model import names
 from control.model.errors import require
+from control.model.records import ImageId, ImageSpec
 
 # A volume's name is its disk's serial number, which both NVMe and virtio hold to 20 bytes.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,19}")
@@ -60,15 +61,6 @@ class Link(Struct, frozen=True):
     paths: frozenset[Path]
 
 
-class Image(Struct, frozen=True):
-    pool: str
-    namespace: str
-    name: str
-
-    def __str__(self) -> str:
-        return "/".join(filter(None, (self.pool, self.namespace, self.name)))
-
-
 class Limits(Struct, frozen=True):
     """Per second, under SPDK's names. 0 is no limit."""
 
@@ -87,7 +79,9 @@ class Volume(Struct, frozen=True):
     # Either a namespace of a link, or an image.
     link: str = ""
     nsid: int = 0
-    image: Image | None = None
+    image: ImageSpec | None = None
+    # What finds the image: `image` only follows its name. The first release neither stores nor keeps this.
+    image_id: ImageId | None = None
     # Learnt at the first attach. From then on it is what finds the namespace, since an NSID can be reused.
     uuid: str = ""
     key_file: str = ""
@@ -119,8 +113,8 @@ def check_name(what: str, name: str) -> None:
     require(_NAME.fullmatch(name), f"{what} {name!r} must be 1 to 20 letters, digits, '-' or '_'")
 
 
-def parse_image(text: str) -> Image:
+def parse_image(text: str) -> ImageSpec:
     names.check_text("The image", text)
     parts = text.split("/")
     require(len(parts) in (2, 3) and all(parts) and "@" not in text, f"{text!r} is not POOL/[NAMESPACE/]IMAGE")
-    return Image(parts[0], parts[1] if len(parts) == 3 else "", parts[-1])
+    return ImageSpec(parts[0], parts[1] if len(parts) == 3 else "", parts[-1])

@@ -13,6 +13,7 @@ import msgspec
 from control.model.config import Config
 from control.model.errors import GatewayError, require
 from control.nic import images, label
+from control.nic.ceph import Ceph
 from control.nic.front_ends import Subsystems, VirtualFrontEnds
 from control.nic.images import Images
 from control.nic.keys import Keys
@@ -30,7 +31,8 @@ class Volumes:
         self._own_paths, self._snap_paths = own, snap
         self._own = own.app
         subsystems = Subsystems(own.app)
-        self._images = Images(config, own.app, store)
+        self.ceph = Ceph(config, store)
+        self._images = Images(config, own.app, store, self.ceph)
         self.virtual = VirtualFrontEnds(own.app, subsystems, disk_folder(config))
         self.snap = Snap(config.nic, snap.app, subsystems, host_nqn)
         # Only the request that asked for it may write a label: never a restart.

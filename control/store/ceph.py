@@ -44,16 +44,21 @@ def ceph_errors(action: str) -> Iterator[None]:
         raise GatewayError(errno.EIO, f"Ceph failed to {action}: {error}") from error
 
 
+def connect(config: Config, more_options: Mapping[str, str] | None = None) -> Any:
+    options = {"ms_async_op_threads": "1", "rbd_cache": "false", "admin_socket": "", **(more_options or {})}
+    # With a second thread, closing an image just after opening it can free it under the first one.
+    options["librados_thread_count"] = "1"
+    with ceph_errors(f"connect as client.{config.ceph.id} with {config.ceph.config_file}"):
+        connection = rados.Rados(conffile=config.ceph.config_file, rados_id=config.ceph.id, conf=options)
+        connection.connect()
+    return connection
+
+
 class Cluster:
     def __init__(self, config: Config) -> None:
         self.pool = config.ceph.pool
         self.group = config.gateway.group
-        with ceph_errors(f"connect as client.{config.ceph.id} with {config.ceph.config_file}"):
-            options = {"ms_async_op_threads": "1", "rbd_cache": "false", "admin_socket": ""}
-            # With a second thread, closing an image just after opening it can free it under the first one.
-            options["librados_thread_count"] = "1"
-            self.rados = rados.Rados(conffile=config.ceph.config_file, rados_id=config.ceph.id, conf=options)
-            self.rados.connect()
+        self.rados = connect(config)
         with ceph_errors(f"open pool {self.pool!r}"):
             self.ioctx = self.rados.open_ioctx(self.pool)
         self.fsid: str = self.rados.get_fsid()

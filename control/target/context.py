@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from control.model.config import Config
 from control.model.state import State
+from control.store.bindings import Bindings
 from control.store.configuration import Store
 from control.target.jobs import Job, Jobs
 from control.target.rpc import Rpc
@@ -25,6 +26,7 @@ class LiveSubsystem:
 class Context:
     config: Config
     store: Store
+    bindings: Bindings
     rpc: Rpc
     jobs: Jobs = field(default_factory=Jobs)
     subsystems: dict[str, LiveSubsystem] = field(default_factory=dict)

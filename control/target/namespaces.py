@@ -7,7 +7,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from control.model.errors import require
-from control.model.records import QOS_LIMITS, Namespace, Qos, SizeRefresh
+from control.model.records import QOS_LIMITS, ImageId, Namespace, Qos, SizeRefresh
+from control.model.state import Change
+from control.store.directory import ImageGone
 from control.store.kmip import KeyServers
 from control.target.clients import Client, Clients
 from control.target.context import Context
@@ -35,6 +37,7 @@ class _Attachment:
 @dataclass
 class LiveNamespace:
     record: Namespace
+    image_id: ImageId
     client: Client
     auto_resize: bool
     refresh: SizeRefresh | None
@@ -44,15 +47,8 @@ class LiveNamespace:
 
 
 def _identity(namespace: Namespace) -> tuple[object, ...]:
-    """What cannot change without opening the image anew."""
-    return (
-        namespace.key,
-        namespace.uuid,
-        namespace.image,
-        namespace.block_size,
-        namespace.read_only,
-        namespace.encryption,
-    )
+    """What cannot change without opening the image anew. Its name can."""
+    return namespace.key, namespace.uuid, namespace.block_size, namespace.read_only, namespace.encryption
 
 
 class Namespaces:
@@ -69,6 +65,11 @@ class Namespaces:
 
     def job(self, uuid: str) -> Job:
         return Job(self.apply, (uuid.lower(),))
+
+    def note(self, change: Change) -> None:
+        """A deleted namespace is closed, even if another with its UUID is added before its job runs."""
+        for uuid in self._context.state.deleted_by(change) & self.live.keys():
+            self.live[uuid].broken = True
 
     async def reopen_broken(self) -> None:
         for info in await self._context.rpc.call("bdev_rbd_get_images", faulty=True):
@@ -87,6 +88,8 @@ class Namespaces:
                 await self._close(uuid, live)
             elif wanted and not live:
                 await self._open(uuid, wanted)
+            elif wanted and live and not self._has_its_image(live, wanted):
+                await self._check_image(live, wanted)
             else:
                 break
         if wanted and live:
@@ -94,6 +97,18 @@ class Namespaces:
             await self._set_size(live, wanted)
             await self._set_qos(live, wanted)
             await self._set_access(live.attachment or await self._attach(uuid, live, wanted), wanted)
+
+    def _has_its_image(self, live: LiveNamespace, namespace: Namespace) -> bool:
+        image = self._context.bindings.known(namespace)
+        return image is not None and image.id == live.image_id
+
+    async def _check_image(self, live: LiveNamespace, namespace: Namespace) -> None:
+        """After a rename this finds the same image, and hosts notice nothing."""
+        try:
+            if (await self._context.bindings.image_of(namespace)).id != live.image_id:
+                live.broken = True
+        except ImageGone:
+            live.broken = True
 
     @contextlib.asynccontextmanager
     async def _open_slot(self, uuid: str) -> AsyncIterator[None]:
@@ -113,6 +128,7 @@ class Namespaces:
     async def _open(self, uuid: str, namespace: Namespace) -> None:
         scope = self._context.state.scope(namespace.subsystem_nqn)
         async with self._open_slot(uuid):
+            image = await self._context.bindings.image_of(namespace)
             passphrases = await self._key_servers.passphrases(scope, namespace)
             client = await self._clients.acquire(namespace.anagrpid)
             try:
@@ -121,9 +137,7 @@ class Namespaces:
                     name=namespace.bdev_name,
                     uuid=namespace.uuid,
                     cluster_name=client.name,
-                    pool_name=namespace.rbd_pool_name,
-                    namespace_name=namespace.rados_namespace_name,
-                    rbd_name=namespace.rbd_image_name,
+                    **image.target_parameters(),
                     block_size=namespace.block_size,
                     read_only=namespace.read_only,
                     auto_resize=not namespace.disable_auto_resize,
@@ -138,7 +152,11 @@ class Namespaces:
                 raise
         self._context.images_opened += 1
         refresh = scope.get(SizeRefresh, namespace.nsid)
-        self.live[uuid] = LiveNamespace(namespace, client, not namespace.disable_auto_resize, refresh)
+        live = self.live[uuid] = LiveNamespace(namespace, image.id, client, not namespace.disable_auto_resize, refresh)
+        if image.id.format_1:
+            # It was opened by name, so it counts as the wrong one unless it is seen to have that name still.
+            live.broken = True
+            live.broken = await self._context.bindings.image_of(namespace) != image
 
     async def _close(self, uuid: str, live: LiveNamespace) -> None:
         record = live.record

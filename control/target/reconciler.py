@@ -48,6 +48,7 @@ class Reconciler:
 
     async def restore(self) -> None:
         self.context.store.observers.append(self._observe)
+        self.context.bindings.on_rebound = lambda uuid: self.jobs.start(self.namespaces.job(uuid))
         await self.jobs.wait([self.jobs.start(self.subsystems.job(nqn)) for nqn in self.context.state.scopes])
         await self.jobs.wait([self.jobs.start(self.discovery.listen_job())])
 
@@ -69,6 +70,7 @@ class Reconciler:
 
     def _observe(self, change: Change, single_commit: bool) -> None:
         self.serving.note(change, single_commit)
+        self.namespaces.note(change)
         for job in set(self._jobs_for(change)):
             self.jobs.start(job)
         self.on_change()

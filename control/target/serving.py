@@ -33,7 +33,11 @@ class Serving:
     def note(self, change: Change, single_commit: bool) -> list[Job]:
         self.moves.note(change, self._context.state.version, single_commit)
         touched = {record.uuid.lower() for record in change.put + change.drop if isinstance(record, Namespace)}
-        return [self._context.jobs.start(self.job(uuid)) for uuid in touched & self._available.keys()]
+        jobs = [self._context.jobs.start(self.job(uuid)) for uuid in touched & self._available.keys()]
+        # At once, since the next change may give the UUID to another image.
+        for uuid in self._context.state.deleted_by(change):
+            self._available.pop(uuid, None)
+        return jobs
 
     def assign(self, assignment: Assignment) -> list[Job]:
         old, self.assignment = self.assignment, assignment
@@ -87,7 +91,7 @@ class Serving:
 
     def _wanted(self, uuid: str) -> bool:
         available, stored = self._available.get(uuid), self._context.state.by_uuid.get(uuid)
-        if not (available and stored and (available.key, available.image) == (stored.key, stored.image)):
+        if not (available and stored and available.key == stored.key):
             return False
         return self.assignment.allows(stored, self.moves)
 

@@ -179,3 +179,30 @@ def test_what_cannot_be_done_is_found_before_anything_is(load, body, cause):
 def test_pruning_an_image_needs_confirmation():
     assert Plan().compare([], present(trash_image=True)).steps == []
     assert "--i-am-sure" in Plan(prune=True).compare([], present(trash_image=True)).conflicts[0]
+
+
+UUID = "6f1c1f0e-7a54-4a0e-9d3c-0c6f1e2b3a4d"
+
+
+@pytest.mark.parametrize(
+    ("more", "settings", "ending", "creates"),
+    [
+        ("", {"missing_images": {"rbd/b"}}, "1M, creates image", True),
+        ("", {"missing_images": set()}, "1M", False),
+        ("", {}, "1M, creates image if it is missing", True),
+        (f", uuid: {UUID}", {"missing_images": set()}, "1M", False),
+        (f", uuid: {UUID}", {}, "1M", False),
+        (f", uuid: {UUID}", {"missing_images": {"rbd/b"}, "create_blank_images": True}, "1M, creates image", True),
+    ],
+)
+def test_an_image_is_created_only_where_the_plan_says_so(load, more, settings, ending, creates):
+    wanted = load(subsystem(f"namespaces: [{{pool: rbd, image: b, size: 1M{more}}}]"))
+    plan = Plan(**settings).compare(wanted, present())
+    (step,) = plan.steps
+    assert (step.text.endswith(ending), bool(step.fields["create_image"]), plan.conflicts) == (True, creates, [])
+
+
+def test_an_image_that_the_plan_itself_removes_counts_as_missing(load):
+    wanted = load(subsystem(f"namespaces: [{{pool: rbd, image: a, size: 1M, uuid: {UUID}, force: yes}}]"))
+    plan = Plan(prune=True, i_am_sure=True, missing_images=set()).compare(wanted, present(trash_image=True))
+    assert "--create-blank-images" in plan.conflicts[0]

@@ -1,5 +1,5 @@
 import errno
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -77,15 +77,22 @@ def check_location(location: str, known: Mapping[int, str]) -> None:
     require(not location or location in known.values(), f"No gateway is at location {location!r}", errno.ENODEV)
 
 
+def check_image_unused(state: State, namespace: Namespace, users: Collection[str], renamed: Collection[str]) -> None:
+    """By UUID, `users` belong to the image, and `renamed` are known to have its name on record only."""
+    if namespace.force:
+        return
+    others = [state.by_uuid[uuid] for uuid in users if uuid in state.by_uuid]
+    others += [other for other in state.naming(namespace.image) if other.uuid.lower() not in renamed]
+    if others:
+        raise GatewayError(
+            errno.EEXIST,
+            f"Image {namespace.image} is already namespace {others[0].nsid} of {others[0].subsystem_nqn}: "
+            "use --force to export it twice",
+        )
+
+
 def check_addition(state: State, config: GatewaySection, namespace: Namespace) -> None:
     scope = state.existing(namespace.subsystem_nqn)
-    if other := state.exporter_of(namespace.image):
-        require(
-            namespace.force,
-            f"Image {namespace.image} is already namespace {other.nsid} of {other.subsystem_nqn}: "
-            "use --force to export it twice",
-            errno.EEXIST,
-        )
     require(namespace.uuid not in state.by_uuid, f"UUID {namespace.uuid} is already in use", errno.EEXIST)
     require(
         len(state.by_uuid) < config.max_namespaces,

@@ -1,0 +1,142 @@
+"""Between an RBD image's name, which can pass to another image, and its ID, which cannot."""
+
+import contextlib
+import errno
+import struct
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import rados
+import rbd
+
+from control.model.errors import GatewayError, require
+from control.model.records import Image, ImageId, ImageSpec
+from control.store.ceph import OmapObject, ceph_errors
+
+# librbd's objects, and the prefix of the keys that both have for each image's ID.
+_DIRECTORY, _TRASH, _BY_ID = "rbd_directory", "rbd_trash", "id_"
+# In a format 1 header (rbd_obj_header_ondisk), the prefix of the data objects' names, which a rename leaves alone.
+_BLOCK_NAME_OFFSET, _BLOCK_NAME_BYTES = 40, 24
+# From cls_rbd_types.h: the sources USER and USER_PARENT, and the state REMOVING.
+_TRASHED_BY_USER, _TRASH_REMOVING = (0, 4), 2
+
+
+class ImageGone(GatewayError):
+    def __init__(self, message: str) -> None:
+        super().__init__(errno.ENOENT, message)
+
+
+def _text(encoded: bytes) -> str:
+    """A string in Ceph's encoding, at the start of `encoded`."""
+    (length,) = struct.unpack_from("<I", encoded)
+    return encoded[4 : 4 + length].decode(errors="replace")
+
+
+class Directory:
+    """Every method blocks, possibly for as long as Ceph does."""
+
+    def __init__(self, connection: Any) -> None:
+        self._rados = connection
+
+    @contextlib.contextmanager
+    def pool(self, pool_id: int, namespace: str, action: str) -> Iterator[Any]:
+        with ceph_errors(action):
+            try:
+                ioctx = self._rados.open_ioctx2(pool_id)
+            except rados.ObjectNotFound:
+                raise ImageGone(f"Cannot {action}: its pool has been removed") from None
+            with ioctx:
+                ioctx.set_namespace(namespace)
+                yield ioctx
+
+    def pool_id(self, name: str) -> int | None:
+        with ceph_errors(f"look up pool {name!r}"):
+            found: int | None = self._rados.pool_lookup(name)
+        return found
+
+    def pool_name(self, pool_id: int) -> str | None:
+        with ceph_errors(f"look up pool {pool_id}"):
+            found: str | None = self._rados.pool_reverse_lookup(pool_id)
+        return found
+
+    def pool_ids(self) -> list[int]:
+        with ceph_errors("list the pools"):
+            found = map(self.pool_id, self._rados.list_pools())
+        return [pool_id for pool_id in found if pool_id is not None]
+
+    def find(self, spec: ImageSpec) -> Image | None:
+        """The image that has this name now."""
+        if (pool_id := self.pool_id(spec.pool)) is None:
+            return None
+        with self.pool(pool_id, spec.namespace, f"look up image {spec}") as ioctx:
+            found = _id_of(ioctx, spec.name) or _block_name_of(ioctx, spec.name)
+        return Image(ImageId(pool_id, spec.namespace, found), spec) if found else None
+
+    def locate(self, image_id: ImageId, last_name: ImageSpec) -> Image:
+        """The image with this ID, under its present name. One that a user has put in the trash keeps `last_name`."""
+        with self.pool(image_id.pool_id, image_id.namespace, f"find image {last_name}") as ioctx:
+            pool, key = ioctx.get_pool_name(), _BY_ID + image_id.id
+            # Twice, since an image that is being renamed or restored can slip between two reads.
+            for _ in range(2):
+                if name := _name_of(ioctx, image_id):
+                    return Image(image_id, ImageSpec(pool, image_id.namespace, name))
+                if entry := OmapObject(ioctx, _TRASH).get(key).get(key):
+                    require(_is_whole(entry), f"Image {last_name} is being removed or migrated", errno.ENOENT)
+                    return Image(image_id, ImageSpec(pool, image_id.namespace, last_name.name), in_trash=True)
+        raise ImageGone(f"Image {last_name} (ID {image_id.id}) has been removed; no other image takes its place")
+
+    def version(self, pool_id: int, namespace: str) -> tuple[str, int] | None:
+        """Changes whenever any image there gets another name. None if no image has ever been there."""
+        with self.pool(pool_id, namespace, f"read the images of pool {pool_id}") as ioctx:
+            try:
+                ioctx.stat(_DIRECTORY)
+            except rados.ObjectNotFound:
+                return None
+            return ioctx.get_pool_name(), ioctx.get_last_version()
+
+    def names(self, pool_id: int, namespace: str, ids: Collection[str]) -> dict[str, str]:
+        """By ID, in one read. Images of format 1 and those in the trash are left out."""
+        with self.pool(pool_id, namespace, f"read the images of pool {pool_id}") as ioctx:
+            found = OmapObject(ioctx, _DIRECTORY).get(*(_BY_ID + each for each in ids))
+        return {key.removeprefix(_BY_ID): _text(value) for key, value in found.items()}
+
+    def all_ids(self, pool_id: int, namespace: str) -> list[ImageId]:
+        """Those in the trash too, but none of format 1."""
+        with self.pool(pool_id, namespace, f"list the images of pool {pool_id}") as ioctx:
+            keys = OmapObject(ioctx, _DIRECTORY).all(_BY_ID) | OmapObject(ioctx, _TRASH).all(_BY_ID)
+        return [ImageId(pool_id, namespace, key.removeprefix(_BY_ID)) for key in keys]
+
+
+def _id_of(ioctx: Any, name: str) -> str:
+    try:
+        encoded = ioctx.read(f"rbd_id.{name}")
+    except rados.ObjectNotFound:
+        return ""
+    return _text(encoded) if encoded else ""
+
+
+def _block_name_of(ioctx: Any, name: str) -> str:
+    try:
+        field: bytes = ioctx.read(f"{name}.rbd", _BLOCK_NAME_BYTES, _BLOCK_NAME_OFFSET)
+    except rados.ObjectNotFound:
+        return ""
+    text = field.partition(b"\0")[0].decode(errors="replace")
+    return text if text.startswith(ImageId.FORMAT_1_PREFIX) else ""
+
+
+def _name_of(ioctx: Any, image_id: ImageId) -> str:
+    if image_id.format_1:
+        return next((name for name in rbd.RBD().list(ioctx) if _block_name_of(ioctx, name) == image_id.id), "")
+    key = _BY_ID + image_id.id
+    encoded = OmapObject(ioctx, _DIRECTORY).get(key).get(key)
+    return _text(encoded) if encoded else ""
+
+
+def _is_whole(trash_entry: bytes) -> bool:
+    """Removal and migration also put an image in the trash, and what they have taken from it would read as zeros.
+
+    The entry is a TrashImageSpec: a 6-byte envelope, the source, the name, two 8-byte times, and then the state.
+    """
+    source, name_bytes = struct.unpack_from("<6xBI", trash_entry)
+    state = trash_entry[11 + name_bytes + 16 :][:1]
+    return source in _TRASHED_BY_USER and state != bytes([_TRASH_REMOVING])
