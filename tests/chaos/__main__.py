@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import itertools
 import random
+import re
+import shlex
 import sys
 import traceback
 from pathlib import Path
@@ -11,9 +13,25 @@ from pathlib import Path
 from support.lab import Lab
 
 from .faults import FAULTS
-from .rounds import SHAPE, Chaos, schedule
+from .rounds import SHAPE, WORKLOADS, Chaos, schedule
 
 EVIDENCE = Path("perf/results/chaos")
+FINDING = re.compile(r".*(Sanitizer|runtime error|Assertion .* failed).*")
+
+
+def some_of(known):
+    def names(text):
+        if unknown := set(text.split(",")) - set(known):
+            raise argparse.ArgumentTypeError(f"unknown name {unknown.pop()!r}: choose from {', '.join(known)}")
+        return text.split(",")
+
+    return {"type": names, "default": ",".join(known), "help": "default: %(default)s"}
+
+
+def setting(text):
+    if not re.match(r"[\w-]+\.\w+=", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not SECTION.KEY=VALUE")
+    return text.split("=", 1)
 
 
 def parse():
@@ -21,38 +39,62 @@ def parse():
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 20))
     parser.add_argument("--rounds", type=int, default=200, help="the number of the last round")
     parser.add_argument("--first", type=int, default=1, help="the number of the first round")
-    parser.add_argument("--faults", default=",".join(FAULTS), help="default: %(default)s")
+    parser.add_argument("--faults", **some_of(FAULTS))
+    parser.add_argument("--workloads", **some_of(WORKLOADS))
     parser.add_argument("--librbd", action="store_true", help="turn the direct path off")
+    parser.add_argument("--set", type=setting, action="append", default=[], metavar="SECTION.KEY=VALUE")
+    code = parser.add_mutually_exclusive_group()
+    code.add_argument("--image", default="", metavar="STAGE", help="run the gateways from this image stage")
+    code.add_argument("--release", default="", metavar="COMMIT", help="run the gateways of this commit")
     options = parser.parse_args()
-    if unknown := set(options.faults.split(",")) - set(FAULTS):
-        parser.error(f"unknown fault {unknown.pop()!r}: choose from {', '.join(FAULTS)}")
     if not 1 <= options.first <= options.rounds:
         parser.error("--first must be between 1 and --rounds")
     return options
 
 
+def start_gateways(lab, options):
+    config = dict(options.set) | ({"spdk.direct_path": False} if options.librbd else {})
+    code = {name: value for name in ("image", "release") if (value := getattr(options, name))}
+    lab.reset(**SHAPE | {"gateways": 0})
+    for _ in range(SHAPE["gateways"]):
+        lab.add_gateway(config, **code)
+
+
+def print_totals(chaos):
+    print(f"\n{chaos.direct_share:>10.0%} of I/O took the direct path")
+    for name, count in sorted(chaos.totals.copy().items()):
+        print(f"{count:>10,} {name}")
+
+
 def main():
     options = parse()
     print(f"seed {options.seed}", flush=True)
-    rounds = enumerate(schedule(options.seed, options.faults.split(",")), 1)
-    number = options.first
+    rounds = enumerate(schedule(options.seed, options.faults), 1)
+    number, chaos = options.first, None
     with contextlib.closing(Lab()) as lab:
-        lab.reset(**SHAPE, config={"spdk.direct_path": False} if options.librbd else None)
+        start_gateways(lab, options)
+        earlier_logs = {gateway: len(gateway.logs()) for gateway in lab.gateways}
         try:
-            chaos = Chaos(lab, options.seed)
+            chaos = Chaos(lab, options.seed, options.workloads)
             for number, fault in itertools.islice(rounds, options.first - 1, options.rounds):
                 chaos.play(number, fault)
+            # The control plane replaces a target that a finding has ended, and hosts only see a failover.
+            for gateway, start in earlier_logs.items():
+                finding = FINDING.search(gateway.logs()[start:])
+                assert not finding, f"{gateway}: {finding[0]}"
         except Exception:
             traceback.print_exc()
             EVIDENCE.mkdir(parents=True, exist_ok=True)
             for gateway in lab.gateways:
                 (EVIDENCE / f"{gateway}.log").write_text(gateway.logs())
-            replay = f"--seed {options.seed} --rounds {number} --faults {options.faults}" + " --librbd" * options.librbd
+            replay = shlex.join([*sys.argv[1:], f"--seed={options.seed}", f"--rounds={number}"])
             sys.exit(f'The gateways\' logs are in {EVIDENCE}. To replay: make chaos ARGS="{replay}"')
-    writes = sum(writer.generation for writer in chaos.writers)
-    print(f"{writes:,} acknowledged writes, none lost; {chaos.direct_share:.0%} of I/O took the direct path")
+        finally:
+            if chaos:
+                print_totals(chaos)
     if chaos.direct_share <= 0.5 and not options.librbd:
         sys.exit("Most I/O should have taken the direct path.")
+    print("No acknowledged write was lost.")
 
 
 main()

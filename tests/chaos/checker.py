@@ -1,24 +1,18 @@
-"""Writers that know what every one of their blocks must hold."""
+"""Stamps blocks, and records what every host does to them."""
 
+import collections
 import hashlib
-import random
+import itertools
 import struct
 import threading
 import time
+from dataclasses import dataclass, field
 
-from support.nvme import Command, Io, Multipath
+from .history import ZEROS, Access, Corruption, Fate, History
 
 BLOCK = 4096
 OBJECT_BLOCKS = 1024
-REGION_BLOCKS = 64
-MAX_EXTENT = 16
 STAMP = struct.Struct("<IQQ")  # Namespace, block, generation.
-ZEROS = 0  # The generation of a block that was never written, or was zeroed.
-SLOW_S = 0.25
-
-
-class Corruption(AssertionError):
-    pass
 
 
 def stamped(nsid: int, block: int, generation: int) -> bytes:
@@ -28,72 +22,84 @@ def stamped(nsid: int, block: int, generation: int) -> bytes:
     return stamp + hashlib.shake_128(stamp).digest(BLOCK - len(stamp))
 
 
-def describe(data: bytes) -> str:
-    if data == bytes(BLOCK):
-        return "zeros"
-    nsid, block, generation = STAMP.unpack_from(data)
-    whole = "an intact" if data == stamped(nsid, block, generation) else "a damaged"
-    return f"{whole} generation {generation} of namespace {nsid} block {block}"
+def generation_of(data: bytes, nsid: int, block: int, source: str) -> int:
+    stamp = STAMP.unpack_from(data)
+    if data != stamped(nsid, block, stamp[2]):
+        whole = "an intact" if data == stamped(*stamp) else "a damaged"
+        found = "{} generation {} of namespace {} block {}".format(whole, stamp[2], *stamp[:2])
+        raise Corruption(f"namespace {nsid} block {block}, read {source}, holds {found}")
+    return stamp[2]
+
+
+@dataclass(eq=False)
+class Attempt:
+    """A command, from just before it is sent."""
+
+    accesses: dict[int, Access]  # By block.
+    began_at: float = field(default_factory=time.monotonic)
+    ended_at: float | None = None
 
 
 class Region:
-    """The acknowledged generation of each of some blocks, which straddle an object boundary."""
+    """Some blocks that straddle an object boundary. Any thread records; one thread checks."""
 
-    def __init__(self, nsid: int, index: int):
-        self.nsid = nsid
-        self.first = (2 * index + 1) * OBJECT_BLOCKS - REGION_BLOCKS // 2
-        self.generations = dict.fromkeys(range(self.first, self.first + REGION_BLOCKS), ZEROS)
+    def __init__(self, nsid: int, index: int, length: int):
+        first = (2 * index + 1) * OBJECT_BLOCKS - length // 2
+        self.nsid, self.blocks = nsid, range(first, first + length)
+        self._histories = {block: History(f"namespace {nsid} block {block}") for block in self.blocks}
+        self._generations = itertools.count(ZEROS + 1)
+        self._events = collections.deque()  # The order of appending is the order in time.
+        self._unconfirmed: list[Attempt] = []
+        self._lock = threading.Lock()
 
-    def check(self, first: int, count: int, data: bytes, source: str) -> None:
-        assert len(data) == count * BLOCK
-        for block in range(first, first + count):
-            found = data[(block - first) * BLOCK :][:BLOCK]
-            expected = stamped(self.nsid, block, self.generations[block])
-            if found != expected:
-                place = f"namespace {self.nsid} block {block} through {source}"
-                raise Corruption(f"{place} holds {describe(found)}, not {describe(expected)}")
+    def new_generation(self) -> int:
+        with self._lock:
+            return next(self._generations)
 
+    def data(self, blocks: range, generation: int) -> bytes:
+        return b"".join(stamped(self.nsid, block, generation) for block in blocks)
 
-class Writer(threading.Thread):
-    """Does one command at a time on a region of its own. The host retries until it is acknowledged."""
+    def begin(self, host: str, path: str, blocks: range, expects=None, writes=None) -> Attempt:
+        note = f"through {path} at {time.strftime('%T')}"
+        attempt = Attempt({block: Access(host, expects, writes, note=note) for block in blocks})
+        self._events.append((History.sent, attempt))
+        return attempt
 
-    def __init__(self, host: Multipath, region: Region, seed: str, pace_s: float):
-        super().__init__(daemon=True)
-        self.host, self.region, self.pace_s = host, region, pace_s
-        self.random = random.Random(seed)
-        self.generation = 0
-        self.longest_write_s = 0.0
-        self.error: Exception | None = None
-        self.at_rest = threading.Lock()  # Held during a step.
-        self.ending = threading.Event()
+    def end(self, attempt: Attempt, fate: Fate, received: bool = False) -> None:
+        for access in attempt.accesses.values():
+            access.fate = fate
+        attempt.ended_at = time.monotonic()
+        self._events.append((History.ended, attempt))
+        if fate is Fate.UNANSWERED and received:
+            self._events.append((History.received, attempt))
+        elif fate is Fate.UNANSWERED:
+            with self._lock:
+                self._unconfirmed.append(attempt)
 
-    def run(self) -> None:
-        try:
-            while not self.ending.wait(self.pace_s):
-                with self.at_rest:
-                    self._step()
-        except Exception as error:  # The main thread raises it.
-            self.error = error
+    def end_read(self, attempt: Attempt, data: bytes | None) -> list[int]:
+        """Returns the generations found. A read that failed has no data."""
+        if data is not None:
+            assert len(data) == len(attempt.accesses) * BLOCK
+            for index, (block, access) in enumerate(attempt.accesses.items()):
+                access.expects = generation_of(data[index * BLOCK : (index + 1) * BLOCK], self.nsid, block, access.note)
+        self.end(attempt, Fate.REFUSED if data is None else Fate.DONE)
+        return [access.expects for access in attempt.accesses.values()]
 
-    def _step(self) -> None:
-        region = self.region
-        count = self.random.choice([1, 1, 2, 4, self.random.randint(1, MAX_EXTENT)])
-        first = region.first + self.random.randint(0, REGION_BLOCKS - count)
-        # Reading first means that no wrong block is overwritten unseen.
-        region.check(first, count, self.host.read(region.nsid, first, count), "the multipath host")
-        if self._write(first, count, zeros=self.random.random() < 0.005) > SLOW_S:
-            # A copy of that write may still be held in a gateway: give it something newer to destroy.
-            self._write(first, count, zeros=False)
+    def nothing_is_on_its_way(self, given_up_before: float) -> None:
+        """Has those writes count as received."""
+        with self._lock:
+            old = [each for each in self._unconfirmed if each.ended_at < given_up_before]
+            self._unconfirmed = [each for each in self._unconfirmed if each not in old]
+        self._events.extend([(History.received, attempt) for attempt in old])
 
-    def _write(self, first: int, count: int, zeros: bool) -> float:
-        nsid, blocks = self.region.nsid, range(first, first + count)
-        generation = ZEROS if zeros else self.generation + 1
-        started = time.monotonic()
-        if zeros:
-            self.host.execute(nsid, lambda _: Command(Io.WRITE_ZEROES, nsid, (first, 0, count - 1)))
-        else:
-            self.host.write(nsid, first, b"".join(stamped(nsid, block, generation) for block in blocks))
-        self.region.generations.update(dict.fromkeys(blocks, generation))
-        self.generation += 1
-        self.longest_write_s = max(self.longest_write_s, elapsed_s := time.monotonic() - started)
-        return elapsed_s
+    def check(self) -> float:
+        """Checks up to the first command still in flight. Returns a time before which all that ended is checked."""
+        now = time.monotonic()
+        for _ in range(len(self._events)):
+            event, attempt = self._events[0]
+            if attempt.ended_at is None:
+                return attempt.began_at
+            for block, access in attempt.accesses.items():
+                event(self._histories[block], access)
+            self._events.popleft()
+        return now

@@ -14,6 +14,8 @@ RETRIED = {Status.ABORTED_QUEUE_DELETED, Status.COMMAND_INTERRUPTED, Status.NAME
 MAX_RETRIES = 5  # Linux's, for errors that are not path errors.
 POLL_S = 0.02
 
+Build = Callable[[Controller], Command | tuple[Command, Command]]  # One command, or a fused pair.
+
 
 class Path:
     """Keeps a connection to one gateway. ANA states change only by an event or an error, as on a real host."""
@@ -47,11 +49,12 @@ class Path:
     def serves(self, nsid: int) -> bool:
         return self.states.get(nsid) == Ana.OPTIMIZED and self.controller.connected
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         self._closing.set()
         if self.controller:
             self.controller.close()
-        self._thread.join()
+        if wait:
+            self._thread.join()
 
 
 class Multipath:
@@ -62,9 +65,10 @@ class Multipath:
         self.paths = [Path(address, nqn, {"timeout_s": 5} | options) for address in addresses]
         self.completed = collections.Counter()  # By address.
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
+        """`wait` is for attempts to connect, which last seconds if a gateway is silent."""
         for path in self.paths:
-            path.close()
+            path.close(wait)
 
     def __enter__(self) -> "Multipath":
         return self
@@ -75,26 +79,38 @@ class Multipath:
     def optimized(self, nsid: int) -> list[Path]:
         return [path for path in self.paths if path.serves(nsid)]
 
-    def _attempt(self, path: Path, nsid: int, build: Callable[[Controller], Command]) -> Completion | None:
+    def _attempt(self, path: Path, nsid: int, build: Build, queue_id: int) -> Completion | None:
         """Returns nothing if the path failed, in which case its connection is closed."""
         controller = path.controller
         with contextlib.suppress(OSError):
-            future = controller.submit(build(controller))
+            built = build(controller)
+            futures = controller.queues[queue_id].submit(*(built if isinstance(built, tuple) else [built]))
             deadline = time.monotonic() + self.io_timeout_s
             while time.monotonic() < deadline:
                 with contextlib.suppress(TimeoutError):
-                    return future.result(0.25)
+                    completions = [future.result(0.25) for future in futures]
+                    return next((each for each in completions if each.status), completions[0])
                 if any(other is not path for other in self.optimized(nsid)):
                     break
         controller.close()
         return None
 
-    def execute(self, nsid: int, build: Callable[[Controller], Command]) -> Completion:
-        """Raises NvmeError for an error that a host would pass up, and TimeoutError if no path ever serves."""
+    def execute(
+        self,
+        nsid: int,
+        build: Build,
+        queue_id: int = 1,
+        attempted: Callable[[Completion | None], None] = lambda completion: None,
+    ) -> Completion:
+        """Raises NvmeError for an error that a host would pass up, and TimeoutError if no path ever serves.
+
+        Each attempt calls `build`, and then `attempted` with its answer, if it got one.
+        """
         deadline, retries = time.monotonic() + self.give_up_s, 0
         while time.monotonic() < deadline:
             for path in self.optimized(nsid):
-                if not (completion := self._attempt(path, nsid, build)):
+                attempted(completion := self._attempt(path, nsid, build, queue_id))
+                if not completion:
                     continue
                 if not completion.status:
                     self.completed[path.address] += 1

@@ -40,6 +40,7 @@ class QueuePair:
         self._lock = threading.Lock()
         self._outgoing = queue.SimpleQueue()
         self._socket = socket.create_connection((address, port), timeout_s)
+        self.local_port = self._socket.getsockname()[1]
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Closing discards what is unsent, so that it cannot arrive after the host has given up on it.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
