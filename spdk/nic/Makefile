@@ -20,10 +20,10 @@ $(BUILD)/nic_tgt: $(NIC_OBJECTS) $(SHARED_OBJECTS) $(PATCHED_SOURCES:%=$(PATCHED
 $(BUILD)/nvmf.a: $(filter $(BUILD)/nvmf/%,$(OBJECTS))
 	$(AR) rcs $@ $^
 
-# A copy, so that this patch costs the gateway no rebuild of SPDK.
-$(PATCHED)/patched: nic/bdev-nvme.patch
+# A copy, so that these patches cost the gateway no rebuild of SPDK.
+$(PATCHED)/patched: $(sort $(wildcard nic/patches/*.patch))
 	mkdir -p $(PATCHED) && cp $(SPDK_DIR)/module/bdev/nvme/*.[ch] $(PATCHED)
-	patch -s -p1 -d $(PATCHED) <$< && touch $@
+	cat $^ | patch -s -p1 -d $(PATCHED) && touch $@
 
 $(PATCHED)/%.o: $(PATCHED)/patched
 	$(CC) $(CPPFLAGS) $(filter-out -Wshadow,$(CFLAGS)) -Wno-pointer-sign -DNDEBUG -c -o $@ $(PATCHED)/$*
