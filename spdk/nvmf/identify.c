@@ -1,27 +1,28 @@
 /* Corrects SPDK's identify data where it is not true of an RBD image behind a group of gateways. */
-#include "nvmf/subsystem.h"
-
-#include "spdk/nvmf_cmd.h"
+#include "nvmf/admin.h"
 
 #include "bdev/image.h"
 
-#define LEAVE_TO_SPDK (-1)
 #define LARGEST_BOUNDARY_BLOCKS 32768
 
-static void identify_controller(struct spdk_nvmf_request *req)
+static int identify_controller(struct spdk_nvmf_request *req)
 {
     struct spdk_nvme_ctrlr_data data = {0};
 
     spdk_nvmf_ctrlr_identify_ctrlr(req->qpair->ctrlr, &data);
     data.vwc.present = 0;
     data.anacap.no_change_anagrpid = 0; /* namespaces move between groups while attached */
-    spdk_nvmf_request_copy_from_buf(req, &data, sizeof(data));
+    if (req->qpair->transport->ops->type == SPDK_NVME_TRANSPORT_TCP) {
+        data.sgls.keyed_sgl = 0;
+        data.sgls.transport_sgl = 1;
+    }
+    return answer_with_data(req, &data, sizeof(data));
 }
 
-static void identify_namespace(struct spdk_nvmf_request *req, const struct rbd_image *image)
+static int identify_namespace(struct spdk_nvmf_request *req, const struct spdk_bdev *bdev, bool read_only)
 {
     struct spdk_nvme_ns_data data = {0};
-    uint32_t stripe_blocks = image->bdev.optimal_io_boundary;
+    uint32_t stripe_blocks = bdev->optimal_io_boundary;
 
     spdk_nvmf_ctrlr_identify_ns(req->qpair->ctrlr, &req->cmd->nvme_cmd, &req->rsp->nvme_cpl, &data);
     /* Two neighbouring blocks can lie in different objects, and so can be torn apart. */
@@ -29,26 +30,49 @@ static void identify_namespace(struct spdk_nvmf_request *req, const struct rbd_i
     data.noiob = spdk_min(stripe_blocks, LARGEST_BOUNDARY_BLOCKS);
     data.nows = spdk_min(data.nows, stripe_blocks - 1);
     data.dlfeat.bits.read_value = SPDK_NVME_DEALLOC_READ_00;
-    data.nsattr.cwp = image->spec.read_only;
-    spdk_nvmf_request_copy_from_buf(req, &data, sizeof(data));
+    data.nsattr.cwp = read_only;
+    return answer_with_data(req, &data, sizeof(data));
+}
+
+/* Newer versions of Linux take the read-only bit from here. */
+static int identify_independent_namespace(struct spdk_nvmf_request *req, bool read_only)
+{
+    struct spdk_nvme_ns_iocs_independent_data data;
+
+    spdk_nvmf_identify_ns_iocs_independent(req->qpair->ctrlr, &req->cmd->nvme_cmd, &req->rsp->nvme_cpl, &data);
+    data.nsattr.cwp = read_only;
+    return answer_with_data(req, &data, sizeof(data));
 }
 
 static int identify(struct spdk_nvmf_request *req)
 {
-    struct spdk_nvmf_ctrlr *ctrlr = req->qpair->ctrlr;
     const struct spdk_nvme_cmd *cmd = &req->cmd->nvme_cmd;
-    struct spdk_nvmf_ns *ns = nvmf_ctrlr_get_ns(ctrlr, cmd->nsid);
+    struct spdk_nvmf_ns *ns = nvmf_ctrlr_get_ns(req->qpair->ctrlr, cmd->nsid);
     const struct rbd_image *image = ns ? rbd_image_of(ns->bdev) : NULL;
+    bool read_only = image && image->spec.read_only;
 
-    if (req->iovcnt == 0 || req->length < sizeof(struct spdk_nvme_ns_data))
+    if (req->iovcnt == 0 || req->length < SPDK_NVME_IDENTIFY_BUFLEN)
         return LEAVE_TO_SPDK;
-    if (cmd->cdw10_bits.identify.cns == SPDK_NVME_IDENTIFY_CTRLR)
-        identify_controller(req);
-    else if (cmd->cdw10_bits.identify.cns == SPDK_NVME_IDENTIFY_NS && image)
-        identify_namespace(req, image);
-    else
+    switch (cmd->cdw10_bits.identify.cns) {
+    case SPDK_NVME_IDENTIFY_CTRLR:
+        return identify_controller(req);
+    case SPDK_NVME_IDENTIFY_NS:
+        return image ? identify_namespace(req, ns->bdev, read_only) : LEAVE_TO_SPDK;
+    case SPDK_NVME_IDENTIFY_NS_IOCS_INDEPENDENT:
+        return image ? identify_independent_namespace(req, read_only) : LEAVE_TO_SPDK;
+    case SPDK_NVME_IDENTIFY_NS_IOCS:
+    case SPDK_NVME_IDENTIFY_CTRLR_IOCS:
+        /* SPDK would describe an image as a zoned namespace too. */
+        if (cmd->cdw11_bits.identify.csi != SPDK_NVME_CSI_NVM)
+            return answer_invalid_field(req);
+        /* An inactive namespace is all zeros, here as in its other structures. */
+        if (cmd->cdw10_bits.identify.cns == SPDK_NVME_IDENTIFY_NS_IOCS && !ns && cmd->nsid >= 1 &&
+            cmd->nsid <= req->qpair->ctrlr->subsys->max_nsid)
+            return SPDK_NVMF_REQUEST_EXEC_STATUS_COMPLETE;
         return LEAVE_TO_SPDK;
-    return SPDK_NVMF_REQUEST_EXEC_STATUS_COMPLETE;
+    default:
+        return LEAVE_TO_SPDK;
+    }
 }
 
 static __attribute__((constructor)) void install(void)

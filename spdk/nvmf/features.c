@@ -1,0 +1,79 @@
+/* Refuses the features and the forms of Get Log Page that Identify does not offer, but that SPDK would answer. */
+#include "nvmf/admin.h"
+
+#define LOG_OFFSET_IS_INDEX (1u << 23) /* in dword 14 */
+#define ERROR_LOG_ENTRIES 128          /* as SPDK's ELPE says */
+#define MANAGEMENT_EFFECTS_LOG_BYTES 4096
+
+/* There is no volatile cache, and a fabric has no interrupts. */
+static const uint8_t ABSENT_FEATURES[] = {
+    SPDK_NVME_FEAT_VOLATILE_WRITE_CACHE,
+    SPDK_NVME_FEAT_INTERRUPT_COALESCING,
+    SPDK_NVME_FEAT_INTERRUPT_VECTOR_CONFIGURATION,
+};
+
+static bool is_absent(uint8_t feature)
+{
+    return memchr(ABSENT_FEATURES, feature, sizeof(ABSENT_FEATURES)) != NULL;
+}
+
+static int get_features(struct spdk_nvmf_request *req)
+{
+    const union spdk_nvme_cmd_cdw10 *dword = &req->cmd->nvme_cmd.cdw10_bits;
+
+    /* ONCS offers only the current value, which SPDK would also give as the default or as the capabilities. */
+    if (dword->get_features.sel != 0 || is_absent(dword->get_features.fid))
+        return answer_invalid_field(req);
+    return LEAVE_TO_SPDK;
+}
+
+static int set_features(struct spdk_nvmf_request *req)
+{
+    return is_absent(req->cmd->nvme_cmd.cdw10_bits.set_features.fid) ? answer_invalid_field(req) : LEAVE_TO_SPDK;
+}
+
+static int list_features(struct spdk_nvmf_request *req, uint64_t offset, uint64_t length)
+{
+    struct spdk_nvme_feature_ids_effects_log_page page;
+
+    if (offset >= sizeof(page) || offset % 4 != 0 || length > req->length)
+        return answer_invalid_field(req);
+    spdk_nvmf_get_feature_ids_effects_log_page(req->qpair->ctrlr, &page);
+    for (size_t i = 0; i < sizeof(ABSENT_FEATURES); i++)
+        memset(&page.fis[ABSENT_FEATURES[i]], 0, sizeof(page.fis[0]));
+    return answer_with_data(req, (char *)&page + offset, spdk_min(sizeof(page) - offset, length));
+}
+
+/* SPDK answers these logs with zeros at any offset, and checks the offset in the others itself. */
+static uint64_t blank_log_bytes(uint8_t log)
+{
+    switch (log) {
+    case SPDK_NVME_LOG_ERROR:
+        return ERROR_LOG_ENTRIES * sizeof(struct spdk_nvme_error_information_entry);
+    case SPDK_NVME_LOG_HEALTH_INFORMATION:
+        return sizeof(struct spdk_nvme_health_information_page);
+    case SPDK_NVME_LOG_NVME_MI_COMMANDS_EFFECTS:
+        return MANAGEMENT_EFFECTS_LOG_BYTES;
+    default:
+        return UINT64_MAX;
+    }
+}
+
+static int get_log_page(struct spdk_nvmf_request *req)
+{
+    const struct spdk_nvme_cmd *cmd = &req->cmd->nvme_cmd;
+    uint8_t log = cmd->cdw10_bits.get_log_page.lid;
+    uint64_t offset = (uint64_t)cmd->cdw13 << 32 | cmd->cdw12;
+    uint64_t dwords = ((uint64_t)cmd->cdw11_bits.get_log_page.numdu << 16 | cmd->cdw10_bits.get_log_page.numdl) + 1;
+
+    if (cmd->cdw14 & LOG_OFFSET_IS_INDEX || offset >= blank_log_bytes(log))
+        return answer_invalid_field(req);
+    return log == SPDK_NVME_LOG_FEATURE_IDS_EFFECTS ? list_features(req, offset, 4 * dwords) : LEAVE_TO_SPDK;
+}
+
+static __attribute__((constructor)) void install(void)
+{
+    spdk_nvmf_set_custom_admin_cmd_hdlr(SPDK_NVME_OPC_GET_FEATURES, get_features);
+    spdk_nvmf_set_custom_admin_cmd_hdlr(SPDK_NVME_OPC_SET_FEATURES, set_features);
+    spdk_nvmf_set_custom_admin_cmd_hdlr(SPDK_NVME_OPC_GET_LOG_PAGE, get_log_page);
+}
