@@ -45,7 +45,12 @@ RUN apt-install clang-format shellcheck
 ENV PATH=/opt/nvmeof/bin:$PATH
 
 # For tests of the direct path. A sanitizer's finding ends the program.
-FROM spdk AS target-sanitized
+FROM spdk AS spdk-sanitized
+# Of SPDK, only what parses a TCP host's input: all of it would take many minutes.
+RUN --mount=type=cache,target=/ccache cd lib/nvmf && rm auth.o ctrlr*.o nvmf.o subsystem.o tcp.o transport.o \
+    && CFLAGS=-fsanitize=address,undefined make -s -j"$(nproc)"
+
+FROM spdk-sanitized AS target-sanitized
 WORKDIR /src
 COPY spdk/ spdk/
 RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk SPDK_DIR=/spdk SANITIZE=address,undefined \

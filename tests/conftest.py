@@ -7,6 +7,7 @@ import pytest
 from support import waiting
 
 TIMEOUT_S = 300
+pytest_plugins = ["support.scene"]
 
 
 def pytest_configure(config):

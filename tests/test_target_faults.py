@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import rbd
-from support.load import flooded
+from support.load import flooded, reactor_load
 from support.nvme import Admin, Command, Io, Status
 from support.spdk import SpdkError
 
@@ -23,19 +23,6 @@ OBSERVATION_S = 1
 
 def stays_pending(*futures):
     return not concurrent.futures.wait(futures, OBSERVATION_S, concurrent.futures.FIRST_COMPLETED).done
-
-
-def reactor_load(gateway):
-    """The share of a core that the target takes over one observation."""
-    threads = list(Path(f"/proc/{gateway.target_pid}/task").iterdir())
-
-    def used_ns():
-        reactors = [each for each in threads if each.exists() and (each / "comm").read_text().startswith("reactor")]
-        return sum(int((each / "schedstat").read_text().split()[0]) for each in reactors)
-
-    before = used_ns()
-    time.sleep(OBSERVATION_S)
-    return (used_ns() - before) / 1e9 / OBSERVATION_S
 
 
 def open_image(gateway, name, **overrides):

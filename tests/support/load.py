@@ -1,10 +1,25 @@
-"""I/O in the background, while a test changes things."""
+"""I/O in the background, while a test changes things, and what it costs the target."""
 
 import contextlib
 import itertools
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def reactor_load(gateway, observation_s=1):
+    """The share of a core that the target's reactors take."""
+    threads = list(Path(f"/proc/{gateway.target_pid}/task").iterdir())
+
+    def used_ns():
+        reactors = [each for each in threads if each.exists() and (each / "comm").read_text().startswith("reactor")]
+        return sum(int((each / "schedstat").read_text().split()[0]) for each in reactors)
+
+    before = used_ns()
+    time.sleep(observation_s)
+    return (used_ns() - before) / 1e9 / observation_s
 
 
 @contextlib.contextmanager

@@ -28,10 +28,17 @@ PROPERTY_SET, CONNECT, PROPERTY_GET = 0, 1, 4
 CAPABILITIES, CONFIGURATION, CONTROLLER_STATUS = 0x00, 0x14, 0x1C
 NUMBER_OF_QUEUES, EVENT_CONFIGURATION = 0x07, 0x0B
 CHANGED_NAMESPACES_LOG, ANA_LOG, DISCOVERY_LOG = 0x04, 0x0C, 0x70
+ENABLE = Command(Admin.FABRICS, PROPERTY_SET, (0, CONFIGURATION, 0x460001))
 
 
 def _split(value: int) -> tuple[int, int]:
     return value & 0xFFFFFFFF, value >> 32
+
+
+def connect_command(nqn, host_nqn=HOST_NQN, *, host_id=None, cntlid=0xFFFF, queue_id=0, entries=32, keep_alive_ms=0):
+    host_id = host_id or uuid.uuid5(uuid.NAMESPACE_OID, host_nqn)
+    data = struct.pack("<16sH238x256s256s256x", host_id.bytes, cntlid, nqn.encode(), host_nqn.encode())
+    return Command(Admin.FABRICS, CONNECT, (queue_id << 16, entries - 1, keep_alive_ms), data)
 
 
 class Controller:
@@ -44,6 +51,7 @@ class Controller:
         port: int = 4420,
         *,
         host_nqn: str = HOST_NQN,
+        host_id: uuid.UUID | None = None,
         digests: bool = False,
         io_queues: int = 1,
         keep_alive_s: float = 120,
@@ -51,7 +59,7 @@ class Controller:
         timeout_s: float = 60,
     ):
         self.address, self.port, self.nqn, self.host_nqn = address, port, nqn, host_nqn
-        self.host_id = uuid.uuid5(uuid.NAMESPACE_OID, host_nqn)
+        self.host_id = host_id or uuid.uuid5(uuid.NAMESPACE_OID, host_nqn)
         self.timeout_s = timeout_s
         self.events = queue.SimpleQueue()  # The log page that each asynchronous event names.
         self.queues: list[QueuePair] = []
@@ -77,9 +85,8 @@ class Controller:
     def _add_queue(self, digests: bool, entries: int, keep_alive_s: float) -> QueuePair:
         index = len(self.queues)
         self.queues.append(pair := QueuePair(self.address, self.port, digests, self.timeout_s))
-        names = self.nqn.encode(), self.host_nqn.encode()
-        data = struct.pack("<16sH238x256s256s256x", self.host_id.bytes, self.cntlid, *names)
-        connect = Command(Admin.FABRICS, CONNECT, (index << 16, entries - 1, int(keep_alive_s * 1000)), data)
+        shape = {"queue_id": index, "entries": entries, "keep_alive_ms": int(keep_alive_s * 1000)}
+        connect = connect_command(self.nqn, self.host_nqn, host_id=self.host_id, cntlid=self.cntlid, **shape)
         self.cntlid = self.execute(connect, index).check().result & 0xFFFF
         return pair
 
@@ -87,7 +94,7 @@ class Controller:
         return self.admin(Command(Admin.FABRICS, PROPERTY_GET, (int(wide), offset))).result
 
     def _enable(self) -> None:
-        self.admin(Command(Admin.FABRICS, PROPERTY_SET, (0, CONFIGURATION, 0x460001)))
+        self.admin(ENABLE)
         deadline = time.monotonic() + self.timeout_s
         while not self._property(CONTROLLER_STATUS) & 1:
             if time.monotonic() > deadline:

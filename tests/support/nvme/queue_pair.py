@@ -19,6 +19,7 @@ HEADER_DIGEST, DATA_DIGEST, LAST_PDU, IMPLIED_SUCCESS = 1, 2, 4, 8
 class Pdu(IntEnum):
     CONNECTION_REQUEST = 0
     CONNECTION_RESPONSE = 1
+    HOST_TERMINATION = 2
     TERMINATION = 3
     COMMAND = 4
     RESPONSE = 5
@@ -29,6 +30,20 @@ class Pdu(IntEnum):
 
 def _digest(data) -> bytes:
     return struct.pack("<I", crc32c(data))
+
+
+def connection_request(digests: int) -> bytes:
+    return struct.pack("<4BIHBBI112x", Pdu.CONNECTION_REQUEST, 0, 128, 0, 128, 0, 0, digests, 0)
+
+
+def frame(digests: int, kind: Pdu, header: bytes, data: bytes = b"", flags: int = 0) -> bytes:
+    """A whole PDU; `header` is the part that follows the common header."""
+    flags |= digests if data else digests & HEADER_DIGEST
+    trailer = _digest(data) if flags & DATA_DIGEST else b""
+    start = 8 + len(header) + 4 * (flags & HEADER_DIGEST)
+    length = start + len(data) + len(trailer)
+    header = struct.pack("<4BI", kind, flags, 8 + len(header), start if data else 0, length) + header
+    return header + (_digest(header) if flags & HEADER_DIGEST else b"") + data + trailer
 
 
 class QueuePair:
@@ -57,7 +72,7 @@ class QueuePair:
             thread.start()
 
     def _negotiate(self, digests: int) -> None:
-        self._socket.sendall(struct.pack("<4BIHBBI112x", Pdu.CONNECTION_REQUEST, 0, 128, 0, 128, 0, 0, digests, 0))
+        self._socket.sendall(connection_request(digests))
         kind, self._digests, self.max_data = struct.unpack_from("<B10xBI", self._read(128))
         if kind != Pdu.CONNECTION_RESPONSE or self._digests != digests:
             raise ConnectionError(f"the target answered with PDU type {kind} and digests {self._digests}")
@@ -67,14 +82,6 @@ class QueuePair:
         if len(data) < length:
             raise ConnectionResetError("the connection is closed")
         return data
-
-    def _frame(self, kind: Pdu, header: bytes, data: bytes = b"", flags: int = 0) -> bytes:
-        flags |= self._digests if data else self._digests & HEADER_DIGEST
-        trailer = _digest(data) if flags & DATA_DIGEST else b""
-        start = 8 + len(header) + 4 * (flags & HEADER_DIGEST)
-        length = start + len(data) + len(trailer)
-        header = struct.pack("<4BI", kind, flags, 8 + len(header), start if data else 0, length) + header
-        return header + (_digest(header) if flags & HEADER_DIGEST else b"") + data + trailer
 
     def submit(self, *commands: Command) -> list[Future]:
         """Sends commands back to back. A future gives a Completion, or raises ConnectionError."""
@@ -87,13 +94,13 @@ class QueuePair:
                 identifier = next(each for each in self._identifiers if each not in self._pending)
                 self._pending[identifier] = command, bytearray(command.read_length), future
                 inline = command.data if len(command.data) <= self.in_capsule_limit else b""
-                self._outgoing.put(self._frame(Pdu.COMMAND, command.encode(identifier, bool(inline)), inline))
+                self._outgoing.put(frame(self._digests, Pdu.COMMAND, command.encode(identifier, bool(inline)), inline))
         return futures
 
     def _send_all(self) -> None:
         with contextlib.suppress(OSError):
-            while frame := self._outgoing.get():
-                self._socket.sendall(frame)
+            while pdu := self._outgoing.get():
+                self._socket.sendall(pdu)
 
     def _receive_all(self) -> None:
         try:
@@ -130,7 +137,7 @@ class QueuePair:
                 end = min(start + self.max_data, offset + count)
                 header = struct.pack("<HHII4x", identifier, tag, start, end - start)
                 last = LAST_PDU if end == offset + count else 0
-                self._outgoing.put(self._frame(Pdu.DATA_TO_CONTROLLER, header, command.data[start:end], last))
+                self._outgoing.put(frame(self._digests, Pdu.DATA_TO_CONTROLLER, header, command.data[start:end], last))
             return
         assert kind == Pdu.DATA_TO_HOST, f"unexpected PDU type {kind}"
         buffer[offset : offset + count] = data = pdu[data_start : data_start + count]
@@ -142,7 +149,7 @@ class QueuePair:
     def _complete(self, identifier: int, status: int, result: int) -> None:
         with self._lock:
             _, buffer, future = self._pending.pop(identifier)
-        future.set_result(Completion(status >> 1 & 0x7FF, bool(status >> 15), result, bytes(buffer)))
+        future.set_result(Completion.decode(status, result, buffer))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

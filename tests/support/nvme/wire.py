@@ -28,6 +28,7 @@ class Io(IntEnum):
     RESERVATION_REPORT = 0x0E
     RESERVATION_ACQUIRE = 0x11
     RESERVATION_RELEASE = 0x15
+    CANCEL = 0x18
     COPY = 0x19
 
 
@@ -44,6 +45,11 @@ class Status(IntEnum):
     ABORTED_MISSING_FUSED = 0x00A
     INVALID_NAMESPACE = 0x00B
     COMMAND_SEQUENCE_ERROR = 0x00C
+    SGL_LENGTH_INVALID = 0x00F
+    SGL_TYPE_INVALID = 0x011
+    ATOMIC_WRITE_UNIT_EXCEEDED = 0x014
+    HOST_ID_INCONSISTENT_FORMAT = 0x018
+    KEEP_ALIVE_INVALID = 0x01A
     WRITE_PROTECTED = 0x020
     COMMAND_INTERRUPTED = 0x021
     TRANSIENT_TRANSPORT_ERROR = 0x022
@@ -51,7 +57,14 @@ class Status(IntEnum):
     CAPACITY_EXCEEDED = 0x081
     NAMESPACE_NOT_READY = 0x082
     RESERVATION_CONFLICT = 0x083
+    INVALID_QUEUE_ID = 0x101
+    EVENT_LIMIT_EXCEEDED = 0x105
+    FEATURE_NOT_SAVEABLE = 0x10D
+    FEATURE_NOT_CHANGEABLE = 0x10E
+    FEATURE_NOT_NAMESPACE_SPECIFIC = 0x10F
+    CONNECT_INCOMPATIBLE_FORMAT = 0x180
     CONNECT_INVALID_PARAMETERS = 0x182
+    SIZE_LIMIT_EXCEEDED = 0x183
     CONNECT_INVALID_HOST = 0x184
     AUTHENTICATION_REQUIRED = 0x191
     WRITE_FAULT = 0x280
@@ -93,6 +106,10 @@ class Completion:
     result: int  # Dwords 0 and 1.
     data: bytes = field(repr=False)
 
+    @classmethod
+    def decode(cls, status_field: int, result: int, data: bytes) -> "Completion":
+        return cls(status_field >> 1 & 0x7FF, bool(status_field >> 15), result, bytes(data))
+
     @property
     def path_error(self) -> bool:
         return self.status >> 8 == 3
@@ -133,6 +150,7 @@ class ControllerData(Structure):
     # fmt: off
     numbers = {  # noqa: RUF012
         "cmic": (76, 1), "mdts": (77, 1), "cntlid": (78, 2), "oaes": (92, 4), "anagrpmax": (344, 4),
+        "oacs": (256, 2), "aerl": (259, 1), "sgls": (536, 4),
         "nanagrpid": (348, 4), "nn": (516, 4), "oncs": (520, 2), "fuses": (522, 2), "vwc": (525, 1),
         "awun": (526, 2), "awupf": (528, 2), "acwu": (532, 2), "mnan": (540, 4), "ioccsz": (1792, 4),
     }
