@@ -1,4 +1,4 @@
-"""Every opcode, feature, log page and Identify structure gets the specification's status, and Identify tells the truth."""
+"""Every opcode, feature, log page and Identify structure gets the specification's status, and Identify is true."""
 
 import itertools
 import struct
