@@ -3,13 +3,14 @@
 import errno
 import json
 import os
+import uuid
 
 import pytest
 import rados
 import rbd
 from support.card import Card
 from support.lab import MIB
-from support.management import size_seen, stored
+from support.management import STATE_OBJECT, size_seen, stored
 from support.waiting import wait_for
 from support.writer import Writer
 
@@ -261,10 +262,12 @@ def test_namespaces_without_a_binding_are_bound_by_their_marks(lab):
 
 def test_a_uuid_can_be_given_to_another_image_of_the_same_name(lab):
     export = exported(lab)
-    binding = stored(lab, BINDINGS)[export.uuid]
+    binding, marks = stored(lab, BINDINGS)[export.uuid], metadata(lab, export.image)[MARKS]
     delete(lab.gateway, export)
-    replace(lab, export.image)
-    put(lab, BINDINGS, {export.uuid: binding})  # An older release does not drop it.
+    # An older release leaves the binding behind, and the mark too if the image was renamed first.
+    put(lab, BINDINGS, {export.uuid: binding})
+    with lab.image(replace(lab, export.image)) as image:
+        image.metadata_set(MARKS, marks)
     assert served(lab, lab.export(nqn=export.nqn, image=export.image, uuid=export.uuid)) == STRANGER
 
 
@@ -386,6 +389,44 @@ def test_a_running_upstream_gateway_keeps_its_record(lab):
     upstream.stop()
     wait_for(lambda: record(lab, export)["rbd_image_name"] == renamed, "the record to follow", timeout_s=90)
     assert first_block(lab, export.image) == STRANGER
+
+
+@pytest.mark.long
+def test_the_stranger_that_a_restarted_upstream_gateway_took_is_not_served(lab):
+    export = exported(lab, trash_image=True)
+    lab.disturb_cluster()
+    stop(lab)
+    renamed = replace(lab, export.image)
+    lab.gateway.start({}, upstream=True)
+    wait_for(lambda: MARKS in metadata(lab, export.image), "upstream to mark the stranger")
+    lab.gateway.restart({})
+    assert_not_served(lab, export, "exported both")
+    delete(lab.gateway, export)
+    assert served(lab, lab.export(nqn=export.nqn, image=renamed, uuid=export.uuid)) == OURS
+    assert first_block(lab, export.image) == STRANGER
+
+
+@pytest.mark.long
+def test_the_images_of_a_pool_that_hangs_hold_up_no_other(lab):
+    lab.ceph("osd", "pool", "create", "stuck", "1")
+    lab.ceph("osd", "pool", "set", "stuck", "size", "2")
+    lab.ceph("osd", "pool", "set", "stuck", "min_size", "2")  # More than the lab's one OSD.
+    wait_for(lambda: "peered" in lab.ceph("pg", "ls-by-pool", "stuck"), "the pool to hang")
+    export = exported(lab, nqn=lab.subsystem(max_namespaces=512))
+    stop(lab)
+    lab.ioctx.remove_object(BINDINGS)
+    set_marks(lab, export.image, lambda _: "")
+    records = {}
+    for nsid in range(2, 300):
+        fields = {"nsid": nsid, "uuid": str(uuid.uuid4()), "rbd_pool_name": "stuck", "rbd_image_name": f"i{nsid}"}
+        records[f"namespace_{export.nqn}_{nsid}"] = json.dumps(record(lab, export) | fields).encode()
+    put(lab, STATE_OBJECT, records)
+    lab.gateway.start()
+    assert served(lab, export) == OURS
+    wait_for(
+        lambda: sum("taking long" in each.reason for each in lab.gateway.api.get_status().problems) == len(records)
+    )
+    assert served(lab, exported(lab)) == OURS
 
 
 def test_apply_makes_no_blank_image_under_an_old_uuid_unasked(lab, tmp_path):

@@ -7,6 +7,7 @@ namespace is bound in the same way whichever release added it.
 import asyncio
 import contextlib
 import errno
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 from control.model.errors import GatewayError, require
 from control.model.records import Image, ImageId, ImageSpec, Namespace
 from control.model.state import Change
-from control.store.ceph import Cluster
+from control.store.ceph import Cluster, Threads
 from control.store.configuration import Store
 from control.store.directory import ImageGone
 from control.store.images import Images, Provenance
@@ -24,7 +25,9 @@ from control.store.search import Search
 
 _FORMAT_KEY, _FORMAT = "format", b"1"
 _REMEMBERED_NAMES = 8
+_REMEMBERED_DELETIONS = 1024
 _REFRESH_WAIT_SEC = 1
+_MOST_THREADS = 8192
 
 # A pool's ID and a RADOS namespace, which together have one directory of images.
 _Place = tuple[int, str]
@@ -53,8 +56,11 @@ class Bindings:
     def __init__(self, cluster: Cluster, store: Store, images: Images) -> None:
         self._object = cluster.group_object("images")
         self._store, self._images = store, images
+        # Started as needed. Every image of a pool that is down holds one, and the other pools' must still open.
+        self._threads = Threads("binding", _MOST_THREADS)
         self._search = Search(store, images)
         self._known: dict[str, Bound] = {}
+        self._seen_deleted: deque[tuple[str, ImageId]] = deque(maxlen=_REMEMBERED_DELETIONS)
         self._data_pools: dict[int, str] = {}
         self._refreshing: dict[_Place, asyncio.Task[None]] = {}
         # Called with the UUID of a namespace that has turned out to have another image, or none.
@@ -62,12 +68,13 @@ class Bindings:
         store.observers.append(self._observe)
 
     async def open(self) -> None:
-        await self._images.threads(self._object.create)
-        await self._images.threads(self._object.write, {_FORMAT_KEY: b""}, {_FORMAT_KEY: _FORMAT})
+        await self._threads(self._object.create)
+        await self._threads(self._object.write, {_FORMAT_KEY: b""}, {_FORMAT_KEY: _FORMAT})
 
     def _observe(self, change: Change, _single_commit: bool) -> None:
         for uuid in self._store.state.deleted_by(change):
-            self._known.pop(uuid, None)
+            if bound := self._known.pop(uuid, None):
+                self._seen_deleted.append((uuid, bound.image.id))
 
     def known(self, namespace: Namespace) -> Image | None:
         """What the last look-up gave, without asking Ceph."""
@@ -94,7 +101,7 @@ class Bindings:
         return (await self.look_up(namespace)).image
 
     async def look_up(self, namespace: Namespace) -> Bound:
-        """Asks Ceph, and binds a stored namespace that is not bound yet. Raises ImageGone if it has no image."""
+        """Asks Ceph, and binds a stored namespace that is not bound yet. Raises ImageGone if no image is its own."""
         uuid = namespace.uuid.lower()
         try:
             bound = await self._resolve(namespace)
@@ -113,7 +120,7 @@ class Bindings:
         return self._store.state.by_uuid.get(namespace.uuid.lower()) is namespace
 
     async def _resolve(self, namespace: Namespace) -> Bound:
-        threads, uuid = self._images.threads, namespace.uuid.lower()
+        threads, uuid = self._threads, namespace.uuid.lower()
         while True:
             text, stored, named, origin = await threads(self._read, namespace)
             binding = await self._choose(namespace, stored, named, origin)
@@ -153,19 +160,39 @@ class Bindings:
     async def _choose(
         self, namespace: Namespace, stored: Binding | None, named: Image | None, origin: Provenance
     ) -> Binding:
-        # Only a gateway that exports an image under this UUID puts the mark there, so it outranks a binding that
-        # an older release has left behind when it deleted the namespace.
+        if stored and namespace.image not in stored.names:
+            stored = None
         if named and namespace.uuid.lower() in origin.own:
+            if stored and stored.image_id != named.id:
+                await self._require_ended(namespace, stored)
             return Binding(named.id, (named.spec,), True, origin.data_pool_id)
-        if stored and namespace.image in stored.names:
+        if stored:
             return stored
         image_id, proven = await self._search.image_for(namespace, named, origin)
-        provenance = await self._images.threads(self._images.provenance, image_id)
+        provenance = await self._threads(self._images.provenance, image_id)
         return Binding(image_id, (namespace.image,), proven, provenance.data_pool_id)
+
+    async def _require_ended(self, namespace: Namespace, binding: Binding) -> None:
+        """Another image has the namespace's name and mark. That is right if an older release has added it anew.
+
+        But upstream also marks whichever image has the name each time that it starts, and hosts may have used either.
+        """
+        uuid, image_id = namespace.uuid.lower(), binding.image_id
+        if (uuid, image_id) in self._seen_deleted:
+            return
+        try:
+            still_marked = uuid in (await self._threads(self._images.provenance, image_id)).own
+        except ImageGone:
+            return
+        if still_marked:
+            raise ImageGone(
+                f"An older gateway has exported both image {namespace.image} and the one that had its name "
+                f"(ID {image_id.id}) under this UUID: delete the namespace, and add it with the right image"
+            )
 
     async def exporters(self, image: Image) -> list[Namespace]:
         """The stored namespaces that belong to this image, whatever their records call it."""
-        provenance = await self._images.threads(self._images.provenance, image.id)
+        provenance = await self._threads(self._images.provenance, image.id)
         state = self._store.state
         uuids = {uuid for uuid, bound in self._known.items() if bound.image.id == image.id}
         uuids |= provenance.own | provenance.vague | {each.uuid.lower() for each in state.naming(image.spec)}
@@ -207,11 +234,11 @@ class Bindings:
 
     async def _read_data_pools(self, members: list[tuple[Namespace, Bound]]) -> None:
         for pool_id in {bound.binding.data_pool_id for _, bound in members}:
-            if pool_id is not None and (name := await self._images.threads(self._images.directory.pool_name, pool_id)):
+            if pool_id is not None and (name := await self._threads(self._images.directory.pool_name, pool_id)):
                 self._data_pools[pool_id] = name
 
     async def _confirm_names(self, place: _Place, members: list[tuple[Namespace, Bound]]) -> None:
-        threads, directory = self._images.threads, self._images.directory
+        threads, directory = self._threads, self._images.directory
         try:
             version = await threads(directory.version, *place)
         except ImageGone:
@@ -231,11 +258,11 @@ class Bindings:
     async def forget(self, *uuids: str) -> None:
         """Drops the bindings of those that are not stored."""
         if deleted := [uuid.lower() for uuid in uuids if uuid.lower() not in self._store.state.by_uuid]:
-            await self._images.threads(self._object.write, {_FORMAT_KEY: _FORMAT}, {}, deleted)
+            await self._threads(self._object.write, {_FORMAT_KEY: _FORMAT}, {}, deleted)
 
     async def prune(self) -> None:
         """Drops the bindings that an older release or a crash has left behind."""
-        values = await self._images.threads(self._object.all)
+        values = await self._threads(self._object.all)
         self._check_format(values)
         # A binding is written after its namespace is stored, so this state has every one that is still needed.
         await self._store.fresh()
