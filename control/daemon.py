@@ -5,6 +5,8 @@ import contextlib
 import signal
 
 from control import logs
+from control.api.callers import Callers
+from control.api.cluster_callers import ClusterCallers
 from control.api.metrics import serve_metrics
 from control.api.server import ApiServer
 from control.ha.chores import Chores
@@ -16,8 +18,9 @@ _SIGN_OFF_SEC = 5
 
 
 async def run(config: Config) -> None:
+    callers = Callers("gateway", config.gateway.allowed_clients)
     # First, since holding the port is what proves that no earlier gateway is still running here.
-    server = ApiServer(config)
+    server = ApiServer(config, callers)
     node = await Threads("connect", 1)(Node, config)
     logs.configure(config.logs, node.name)
     await node.store.open()
@@ -28,8 +31,10 @@ async def run(config: Config) -> None:
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
     async with asyncio.TaskGroup() as tasks:
         work = (node.bulletin.listen(), node.store.run_commits(), node.serve(), Chores(node).run())
-        running = [tasks.create_task(each) for each in work]
-        serve_metrics(node)
+        cluster_callers = ClusterCallers(node, callers)
+        running = [tasks.create_task(each) for each in (*work, callers.follow_this_machine(), cluster_callers.run())]
+        await cluster_callers.until_known()
+        serve_metrics(node, callers)
         await server.start(node)
         await stop.wait()
         await node.hand_over()

@@ -19,20 +19,26 @@ _DEFAULT_CONFIG = Path("/etc/nvmeof-nic/nic.conf")
 async def _run(config: Config) -> None:
     # Imported here so that --check works where Ceph is not installed.
     from control.api import nic
+    from control.api.callers import Callers
     from control.api.proto import nic_pb2
     from control.api.server import ApiServer
     from control.nic.agent import Agent
 
     logs.configure(config.logs, "nic")
     listening = GatewaySection(addr=config.nic.addr, port=config.nic.port, enable_auth=config.nic.enable_auth)
-    server = ApiServer(replace(config, gateway=listening))
+    callers = Callers("nic", config.nic.allowed_clients)
+    server = ApiServer(replace(config, gateway=listening), callers)
     agent = Agent(config)
+    stop = asyncio.Event()
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
     async with asyncio.TaskGroup() as tasks:
-        running = tasks.create_task(agent.run())
-        for signal_number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(signal_number, running.cancel)
-        nic.serve_metrics(agent)
+        running = [tasks.create_task(each) for each in (agent.run(), callers.follow_this_machine())]
+        nic.serve_metrics(agent, callers)
         await server.serve([nic_pb2], nic.rpc, agent)
+        await stop.wait()
+        for task in running:
+            task.cancel()
 
 
 def main() -> None:

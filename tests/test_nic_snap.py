@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 
 import pytest
 from support.card import Card
@@ -43,6 +44,10 @@ def test_snap_serves_both_kinds_of_disk_and_is_called_in_order(lab):
         snap.host(device).write(nsid, 0, DATA)
         assert (DATA in lab.image_bytes(export.image)) == (export is not secret)
 
+    assert not snap.relay_admits_a_host_without_keys("secret")
+    relay_keys = [file.read_text() for file in (card.keys / ".relay").iterdir()]
+    assert len(set(relay_keys)) == 2 and not any(key[10:-1] in card.node.logs() for key in relay_keys)
+
     volumes = card.volumes()
     snap.stop()
     snap.start()
@@ -57,6 +62,24 @@ def test_snap_serves_both_kinds_of_disk_and_is_called_in_order(lab):
     assert snap.violations == []
     assert card.remains() == snap.spdk("bdev_get_bdevs") == snap.calls.virtio_blk_controller_list() == []
     assert snap.calls.nvme_subsystem_list()[0]["namespaces"] == []
+    assert snap.spdk("keyring_get_keys") == list((card.keys / ".relay").iterdir()) == []
+
+
+@pytest.mark.long
+def test_the_relay_outlives_our_application_and_its_key_files(lab):
+    card, snap = start(lab)
+    key = ("--key-file", card.key("key", os.urandom(64)), "--init-encryption")
+    host = snap.host(card.attach("secret", lab.export(), *key, front_end="snap-nvme")["device"])
+    host.write(1, 0, DATA)
+    card.kill("nic_tgt")
+    assert host.read(1, 0, 16) == DATA
+    shutil.rmtree(card.keys / ".relay")
+    for program in ("nvmeof-nic", "nic_tgt"):
+        card.kill(program)
+        card.wait_state("secret")
+        assert host.read(1, 0, 16) == DATA
+        assert not snap.relay_admits_a_host_without_keys("secret")
+    assert snap.violations == []
 
 
 @pytest.mark.long

@@ -112,5 +112,5 @@ def _exposure(node: Node, state: State) -> Iterator[Finding]:
         observation = f"The namespaces of {_some(lonely)} can be reached through one gateway at most"
         yield Finding("one-path", observation, "Run a second gateway in the group, and add a listener on it.")
     if not (settings.enable_auth or names.parse_address(settings.addr).is_loopback):
-        observation = f"Anybody who reaches {names.endpoint(settings.addr, settings.port)} can delete images"
+        observation = f"{names.endpoint(settings.addr, settings.port)} knows its callers by their addresses alone"
         yield Finding("open-management-port", observation, "Set enable_auth, with certificates in [mtls].")

@@ -1,18 +1,17 @@
 """Prometheus metrics under upstream's names, gathered at each scrape."""
 
 import asyncio
-import errno
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from prometheus_client import start_http_server
-from prometheus_client.core import CollectorRegistry, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.core import Metric
 
 from control import VERSION
+from control.api import exporter
+from control.api.callers import Callers
 from control.api.connections import describe_connections
 from control.api.listeners import active_sockets
 from control.api.proto import gateway_pb2 as pb
@@ -27,6 +26,8 @@ from control.target import network
 
 _SCRAPE_WAIT_SEC = 8
 _TARGET_CALLS = ("bdev_rbd_get_images", "bdev_get_iostat", "bdev_rbd_get_latency", "thread_get_stats")
+# The kinds of problem whose object's name never holds a host's NQN.
+_PUBLIC_PROBLEMS = {"gateway", "group", "fence", "subsystem", "namespace", "listener", "discovery"}
 _HELP = {
     "gateway_info": "The gateway's identity",
     "bdev_metadata": "The image behind each bdev",
@@ -53,6 +54,7 @@ _HELP = {
     "host_connection_state": "1 if the host is connected",
     "host_keepalive_timeout": "1 if the host was dropped for a missed keep-alive",
     "degraded": "1 for each unhealthy object; `nvmeof-cli status` has the reason",
+    "refused_calls_total": "Management calls refused for the address that they came from",
     "rpc_method_seconds": "How long the target took to answer for this scrape",
 }
 
@@ -82,24 +84,24 @@ class _Families:
         self.by_name[family].add_sample(full_name + suffix, {name: str(text) for name, text in labels.items()}, value)
 
 
-class _GatewayCollector(Collector):
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._loop = asyncio.get_running_loop()
-
-    def collect(self) -> Iterator[Metric]:
-        readings = asyncio.run_coroutine_threadsafe(_read(self._node), self._loop).result()
-        families = _Families()
-        families.add("gateway_info", 1, **readings.identity)
-        _add_subsystems(families, readings)
-        _add_interfaces(families, readings)
-        if readings.answers:
-            pools = self._node.config.gateway.prometheus_bdev_pools.replace(",", " ").split()
-            _add_bdevs(families, readings, pools)
-            _add_target(families, readings)
-        for kind, name in {(problem.kind, problem.name) for problem in readings.problems}:
-            families.add("degraded", 1, kind=kind, object=name)
-        return iter(families.by_name.values())
+def _make_families(node: Node, readings: _Readings, trusted: bool) -> _Families:
+    """A host's NQN is all that it takes to pass for that host, so only a trusted caller sees any."""
+    families = _Families()
+    families.add("gateway_info", 1, **readings.identity)
+    _add_subsystems(families, readings)
+    if trusted:
+        _add_hosts(families, readings)
+    else:
+        _add_unnamed_hosts(families, readings)
+    _add_interfaces(families, readings)
+    if readings.answers:
+        pools = node.config.gateway.prometheus_bdev_pools.replace(",", " ").split()
+        _add_bdevs(families, readings, pools)
+        _add_target(families, readings)
+    shown = {(each.kind, each.name if trusted or each.kind in _PUBLIC_PROBLEMS else "") for each in readings.problems}
+    for kind, name in shown:
+        families.add("degraded", 1, kind=kind, object=name)
+    return families
 
 
 async def _read(node: Node) -> _Readings:
@@ -154,6 +156,9 @@ def _add_subsystems(families: _Families, readings: _Readings) -> None:
         for each in scope.all(Namespace):
             place = {"nqn": nqn, "nsid": each.nsid, "bdev_name": each.bdev_name, "anagrpid": each.anagrpid}
             families.add("subsystem_namespace_metadata", 1, rados_namespace_name=each.rados_namespace_name, **place)
+
+
+def _add_hosts(families: _Families, readings: _Readings) -> None:
     # A host may have several connections, and Prometheus refuses a repeated series.
     states = {
         (each.subsystem, each.nqn, f"{each.traddr}:{each.trsvcid}" if each.connected else "<n/a>"): each.connected
@@ -165,6 +170,13 @@ def _add_subsystems(families: _Families, readings: _Readings) -> None:
         families.add("host_connection_state", connected, gw_name=gateway, nqn=nqn, host_nqn=host_nqn, host_addr=address)
     for (nqn, host_nqn), timed_out in timeouts.items():
         families.add("host_keepalive_timeout", timed_out, gw_name=gateway, nqn=nqn, host_nqn=host_nqn)
+
+
+def _add_unnamed_hosts(families: _Families, readings: _Readings) -> None:
+    """A series for each subsystem, so that Ceph's keep-alive alert still fires."""
+    timed_out = {each.subsystem for each in readings.connections if each.disconnected_due_to_keepalive_timeout}
+    for nqn in {each.subsystem for each in readings.connections}:
+        families.add("host_keepalive_timeout", nqn in timed_out, gw_name=readings.identity["name"], nqn=nqn)
 
 
 def _add_interfaces(families: _Families, readings: _Readings) -> None:
@@ -226,21 +238,18 @@ def _add_target(families: _Families, readings: _Readings) -> None:
         families.add("rpc_method_seconds", seconds, method=method)
 
 
-def serve_metrics(node: Node) -> None:
-    config = node.config.gateway
+def serve_metrics(node: Node, callers: Callers) -> None:
+    config, loop = node.config.gateway, asyncio.get_running_loop()
     if not config.enable_prometheus_exporter:
         return
-    registry = CollectorRegistry()
-    registry.register(_GatewayCollector(node))
+
+    def gather(trusted: bool) -> Iterable[Metric]:
+        families = _make_families(node, asyncio.run_coroutine_threadsafe(_read(node), loop).result(), trusted)
+        families.add("refused_calls_total", callers.refusals)
+        return families.by_name.values()
+
     # cephadm's Prometheus scrapes the host's main address, which need not be the management one.
     management = names.parse_address(config.addr)
     address = str(management) if management.is_loopback else "0.0.0.0" if management.version == 4 else "::"
-    certificate, key = (
-        (node.config.mtls.server_cert, node.config.mtls.server_key) if config.prometheus_exporter_ssl else (None, None)
-    )
-    try:
-        start_http_server(config.prometheus_port, address, registry, certfile=certificate, keyfile=key)
-    except OSError as error:
-        raise GatewayError(
-            errno.EADDRINUSE, f"Cannot serve metrics on port {config.prometheus_port}: {error}"
-        ) from None
+    tls = node.config.mtls if config.prometheus_exporter_ssl else None
+    exporter.serve(address, config.prometheus_port, tls, callers, gather)

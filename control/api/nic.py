@@ -2,16 +2,13 @@
 
 import asyncio
 import contextlib
-import errno
-from collections.abc import Iterator
-from typing import Any
 
 from msgspec.structs import astuple
-from prometheus_client import start_http_server
-from prometheus_client.core import CollectorRegistry, CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from control import VERSION
+from control.api import exporter
+from control.api.callers import Callers
 from control.api.proto import nic_pb2 as pb
 from control.api.registry import Registry
 from control.model import names
@@ -170,28 +167,17 @@ async def _gather_metrics(agent: Agent) -> list[Metric]:
     return [running, states, sizes, paths, *counters.values()]
 
 
-class _NicCollector(Collector):
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._loop = asyncio.get_running_loop()
-
-    def collect(self) -> Iterator[Metric]:
-        gathering = asyncio.wait_for(_gather_metrics(self._agent), _SCRAPE_WAIT_SEC)
-        yield from asyncio.run_coroutine_threadsafe(gathering, self._loop).result()
-
-
-def serve_metrics(agent: Agent) -> None:
-    config, mtls = agent.config.nic, agent.config.mtls
+def serve_metrics(agent: Agent, callers: Callers) -> None:
+    config, loop = agent.config.nic, asyncio.get_running_loop()
     if not config.enable_prometheus_exporter:
         return
-    registry = CollectorRegistry()
-    registry.register(_NicCollector(agent))
-    tls: dict[str, Any] = (
-        {"certfile": mtls.server_cert, "keyfile": mtls.server_key} if config.prometheus_exporter_ssl else {}
-    )
-    try:
-        start_http_server(config.prometheus_port, str(names.parse_address(config.addr)), registry, **tls)
-    except OSError as error:
-        raise GatewayError(
-            errno.EADDRINUSE, f"Cannot serve metrics on port {config.prometheus_port}: {error}"
-        ) from None
+
+    def gather(_trusted: bool) -> list[Metric]:
+        """None of these names a host."""
+        gathering = asyncio.wait_for(_gather_metrics(agent), _SCRAPE_WAIT_SEC)
+        text = "Management calls refused for the address that they came from"
+        refusals = CounterMetricFamily("ceph_nvmeof_nic_refused_calls", text, callers.refusals)
+        return [*asyncio.run_coroutine_threadsafe(gathering, loop).result(), refusals]
+
+    tls = agent.config.mtls if config.prometheus_exporter_ssl else None
+    exporter.serve(str(names.parse_address(config.addr)), config.prometheus_port, tls, callers, gather)

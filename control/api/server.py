@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message_factory import GetMessageClass
@@ -23,6 +24,7 @@ from control.api import (
     statistics,
     subsystems,
 )
+from control.api.callers import Callers
 from control.api.proto import gateway_pb2, operations_pb2
 from control.api.registry import Handler, Registry
 from control.ha.node import Node
@@ -40,8 +42,10 @@ _LOGGED_FIELDS |= {"volume", "front_end"}
 
 
 class ApiServer:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, callers: Callers) -> None:
         settings = config.gateway
+        self._callers = callers
+        self._has_mtls = settings.enable_auth
         size = settings.max_message_length_in_mb << 20
         self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", size)])
         self._changes: set[asyncio.Task[Any]] = set()
@@ -62,8 +66,9 @@ class ApiServer:
         """Each method of the modules' services goes to the handler of its name, with `node` and the request."""
         for module in modules:
             for service in module.DESCRIPTOR.services_by_name.values():
+                # On the wire a unary call is a stream of one request. Served as that, it can be refused unread.
                 methods: dict[str, Any] = {
-                    method.name: grpc.unary_unary_rpc_method_handler(
+                    method.name: grpc.stream_unary_rpc_method_handler(
                         self._behaviour(registry, node, method.name, GetMessageClass(method.output_type)),
                         GetMessageClass(method.input_type).FromString,
                         lambda reply: reply.SerializeToString(),
@@ -87,7 +92,19 @@ class ApiServer:
                 log.exception("Internal error in %s", method)
                 return GatewayError.internal(error)
 
-        async def behave(request: Any, context: Any) -> Any:
+        async def fail(context: Any, error: GatewayError, code: grpc.StatusCode) -> Any:
+            # get_subsystems has no status field, and for set_ana_state a status of 1 means success.
+            if method in ("get_subsystems", "set_ana_state"):
+                await context.abort(code, str(error))
+            return reply_type(status=error.code, error_message=str(error))
+
+        async def behave(requests: Any, context: Any) -> Any:
+            address = _peer_address(context.peer())
+            if not (self._has_mtls or self._callers.trusts(address)):
+                return await fail(context, self._callers.refuse(address), grpc.StatusCode.PERMISSION_DENIED)
+            request: Any = await anext(requests, None)
+            if request is None:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no request")
             if read_only:
                 outcome = await answer(request)
             else:
@@ -99,14 +116,16 @@ class ApiServer:
                 fields = {field.name: value for field, value in request.ListFields() if field.name in _LOGGED_FIELDS}
                 result = repr(str(outcome)) if isinstance(outcome, GatewayError) else "done"
                 log.info("%s %s from %s: %s", method, fields, context.peer(), result)
-            if not isinstance(outcome, GatewayError):
-                return outcome
-            # get_subsystems has no status field, and for set_ana_state a status of 1 means success.
-            if method in ("get_subsystems", "set_ana_state"):
-                await context.abort(grpc.StatusCode.INTERNAL, str(outcome))
-            return reply_type(status=outcome.code, error_message=str(outcome))
+            if isinstance(outcome, GatewayError):
+                return await fail(context, outcome, grpc.StatusCode.INTERNAL)
+            return outcome
 
         return behave
+
+
+def _peer_address(peer: str) -> str:
+    """gRPC names a peer by a URI: ipv4:192.0.2.1:49152, or ipv6:%5B2001:db8::1%5D:49152."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0]
 
 
 def _credentials(config: Config) -> grpc.ServerCredentials:

@@ -49,6 +49,8 @@ class Client:
         try:
             return invoke(request_type(**fields), timeout=timeout)
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+                raise Refused(errno.EACCES, error.details() or "") from None
             if "status" not in method.output_type.fields_by_name:
                 raise Refused(2, self._explain(error)) from None
             failure: dict[str, Any] = {"status": errno.EINVAL, "error_message": self._explain(error)}

@@ -50,6 +50,16 @@ class _Incarnation:
     restored: bool = False
 
 
+def _prepare_admin_socket(config: Config) -> Path:
+    """Beside the target's socket, whose place no other gateway on this machine can share."""
+    path = Path(config.spdk.rpc_socket_dir, f"{config.spdk.rpc_socket_name}.ceph")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise GatewayError(errno.EIO, f"Cannot use [spdk] rpc_socket_dir: {error}") from None
+    return path
+
+
 class Node:
     def __init__(self, config: Config) -> None:
         """Blocks until Ceph answers."""
@@ -57,7 +67,7 @@ class Node:
         self.host_name = config.gateway.override_hostname or socket.gethostname()
         self.name = config.gateway.name or self.host_name
         self.vault = Vault(config.gateway)
-        self.cluster = Cluster(config)
+        self.cluster = Cluster(config, _prepare_admin_socket(config))
         self.bulletin = Bulletin(self.cluster)
         self.store = Store(self.cluster, self.bulletin)
         self.rosters = RosterStore(self.cluster, self.bulletin)

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from control.model.errors import GatewayError, require
-from control.model.names import parse_address
+from control.model.names import parse_address, parse_networks
 
 MAX_GATEWAYS = 16
 
@@ -21,6 +21,13 @@ Seconds = Annotated[float, Meta(gt=0, le=86400)]
 JsonObject = dict[str, Any]
 
 
+def _check_allowed_clients(section: str, text: str) -> None:
+    try:
+        parse_networks(text)
+    except GatewayError as error:
+        raise GatewayError(errno.EINVAL, f"[{section}] allowed_clients: {error}") from None
+
+
 class GatewaySection(Struct, frozen=True):
     name: str = ""
     group: str = ""
@@ -28,6 +35,7 @@ class GatewaySection(Struct, frozen=True):
     port: Port = 5500
     override_hostname: str = ""
     enable_auth: bool = False
+    allowed_clients: str = ""
     max_message_length_in_mb: Annotated[int, Meta(ge=1, le=2047)] = 4
     encryption_key: str = "/etc/ceph/encryption.key"
     enable_key_encryption: bool = True
@@ -55,6 +63,7 @@ class GatewaySection(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         parse_address(self.addr)
+        _check_allowed_clients("gateway", self.allowed_clients)
 
 
 class LogSection(Struct, frozen=True):
@@ -144,6 +153,7 @@ class NicSection(Struct, frozen=True):
     addr: str = "127.0.0.1"
     port: Port = 5500
     enable_auth: bool = False
+    allowed_clients: str = ""
     enable_prometheus_exporter: bool = True
     prometheus_exporter_ssl: bool = False
     prometheus_port: Port = 10009
@@ -161,6 +171,7 @@ class NicSection(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         parse_address(self.addr)
+        _check_allowed_clients("nic", self.allowed_clients)
 
 
 class Config(Struct, frozen=True, rename={"logs": "gateway-logs"}):

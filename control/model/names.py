@@ -13,6 +13,7 @@ ANY = "*"
 DISCOVERY_NQN = "nqn.2014-08.org.nvmexpress.discovery"
 MAX_NQN_BYTES = 223
 
+_MAPPED_PREFIX_BITS = 96
 _UUID_NQN_PREFIX = "nqn.2014-08.org.nvmexpress:uuid:"
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
@@ -75,6 +76,17 @@ def parse_network(text: str) -> Network:
         return ipaddress.ip_network(text, strict=False)
     except ValueError:
         raise GatewayError(errno.EADDRNOTAVAIL, f"{text!r} is not a network mask such as 192.0.2.0/24") from None
+
+
+def parse_networks(text: str) -> list[Network]:
+    """Addresses and networks, separated by commas or spaces. An IPv4-mapped one stands for its IPv4 form."""
+    networks: list[Network] = []
+    for network in map(parse_network, text.replace(",", " ").split()):
+        if isinstance(network, ipaddress.IPv6Network) and (mapped := network.network_address.ipv4_mapped):
+            networks.append(ipaddress.IPv4Network((mapped, network.prefixlen - _MAPPED_PREFIX_BITS)))
+        else:
+            networks.append(network)
+    return networks
 
 
 def endpoint(address: str, port: int) -> str:

@@ -7,7 +7,7 @@ import errno
 import json
 import socket
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from control.model.errors import GatewayError, require
 from control.nic.records import FrontEnd, Volume
@@ -23,6 +23,13 @@ _TRANSPORTS = {
 }
 
 
+class Host(NamedTuple):
+    """The one host that a subsystem admits. Its keys are names in the keyring, by SPDK's parameter."""
+
+    nqn: str
+    key_names: dict[str, str]
+
+
 class Subsystems:
     """NVMe subsystems in our application."""
 
@@ -34,7 +41,7 @@ class Subsystems:
     async def find(self, name: str) -> dict[str, Any] | None:
         return next((each for each in await self._app.call("nvmf_get_subsystems") if each["nqn"] == nqn(name)), None)
 
-    async def expose(self, name: str, volume: Volume, address: dict[str, str], host_nqn: str = "") -> None:
+    async def expose(self, name: str, volume: Volume, address: dict[str, str], host: Host | None = None) -> None:
         call, transport, nsid = self._app.call, address["trtype"], volume.disk_nsid
         async with self._locks[transport]:
             if all(each["trtype"] != transport for each in await call("nvmf_get_transports")):
@@ -42,10 +49,12 @@ class Subsystems:
         async with self._locks[nqn(name)]:
             if not (found := await self.find(name) or {}):
                 identity = {"serial_number": volume.device[:20], "model_number": "Ceph volume"}
-                limits = {"max_namespaces": MAX_NAMESPACES, "allow_any_host": not host_nqn}
+                limits = {"max_namespaces": MAX_NAMESPACES, "allow_any_host": host is None}
                 await call("nvmf_create_subsystem", nqn=nqn(name), **identity, **limits)
-            if host_nqn and not found.get("hosts"):
-                await call("nvmf_subsystem_add_host", nqn=nqn(name), host=host_nqn)
+            if host and not found.get("hosts"):
+                await call("nvmf_subsystem_add_host", nqn=nqn(name), host=host.nqn, **host.key_names)
+            elif host and found["hosts"] != [{"nqn": host.nqn, **host.key_names}]:
+                await call("nvmf_subsystem_set_keys", nqn=nqn(name), host=found["hosts"][0]["nqn"], **host.key_names)
             if all(each["nsid"] != nsid for each in found.get("namespaces", ())):
                 ids = {"nsid": nsid, "uuid": volume.uuid, "nguid": volume.uuid.replace("-", "")}
                 await call("nvmf_subsystem_add_ns", nqn=nqn(name), namespace={"bdev_name": volume.name, **ids})

@@ -113,7 +113,7 @@ class Paths:
         if link and wanted:
             await self._connect(link, path)
         elif not link:
-            await self._remove_keys(name)
+            await self.app.remove_keys(name)
         await self.observe()
 
     def _is_stale(self, name: str, path: Path) -> bool:
@@ -158,26 +158,11 @@ class Paths:
         self._on_up()
 
     async def _load_keys(self, link: Link) -> dict[str, str]:
-        """Returns the names in SPDK's keyring. A new key gets a new name, since other paths hold the old one."""
-        names = {}
-        for role, key in self._keys.transport_keys(link.access).items():
-            file = self._keys.path(getattr(link.access, role))
-            names[role] = name = f"{link.name}.{role}.{file.stat().st_mtime_ns}"
-            try:
-                if self._ours:
-                    await self.app.call("keyring_memory_add_key", name=name, key=key)
-                else:
-                    await self.app.call("keyring_file_add_key", name=name, path=str(file))
-            except TargetError as error:
-                if error.target_code != errno.EEXIST:
-                    raise
-        return names
-
-    async def _remove_keys(self, link: str) -> None:
-        method = "keyring_memory_remove_key" if self._ours else "keyring_file_remove_key"
-        for key in await self.app.call("keyring_get_keys"):
-            if key["name"].startswith(f"{link}.") and not key["removed"]:
-                await self.app.remove(method, name=key["name"])
+        """Returns the names in SPDK's keyring."""
+        return {
+            role: await self.app.load_key(f"{link.name}.{role}", key, self._keys.path(getattr(link.access, role)))
+            for role, key in self._keys.transport_keys(link.access).items()
+        }
 
 
 async def _answers(link: Link, path: Path) -> bool:

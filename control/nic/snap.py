@@ -3,17 +3,11 @@
 import asyncio
 import contextlib
 import errno
-import uuid
 from collections.abc import Collection
 from typing import Any
 
-from msgspec.structs import replace
-
 from control.model.config import NicSection
 from control.model.errors import GatewayError, require
-from control.nic import front_ends
-from control.nic.front_ends import Subsystems
-from control.nic.paths import FOR_EVER
 from control.nic.records import FrontEnd, Volume
 from control.nic.spdk import Application
 from control.target.rpc import TargetError
@@ -23,13 +17,9 @@ _KINDS = {FrontEnd.SNAP_NVME: "NVME", FrontEnd.SNAP_VIRTIO_BLK: "VBLK"}
 _NO_ADDRESS = "00:00.0"
 
 
-def _relay(volume: Volume) -> str:
-    return f"relay:{volume.name}"
-
-
 class Snap:
-    def __init__(self, config: NicSection, app: Application, subsystems: Subsystems, host_nqn: str) -> None:
-        self._config, self._app, self._subsystems, self._host_nqn = config, app, subsystems, host_nqn
+    def __init__(self, config: NicSection, app: Application) -> None:
+        self._config, self._app = config, app
         self._lock = asyncio.Lock()
         self._resumed: set[str] = set()
 
@@ -46,27 +36,6 @@ class Snap:
             if subsystem["nqn"] == self._config.snap_nqn:
                 return {each["nsid"]: each for each in subsystem.get("namespaces") or ()}
         return None
-
-    async def relay(self, volume: Volume) -> str:
-        """Hands a disk of our application to SNAP over loopback. Returns SNAP's name for it."""
-        name = _relay(volume)
-        address = {
-            "trtype": "TCP",
-            "adrfam": "ipv4",
-            "traddr": "127.0.0.1",
-            "trsvcid": str(self._config.snap_relay_port),
-        }
-        # SNAP may also see the namespace beneath, through a link that other volumes use, and UUIDs must differ.
-        relayed = replace(volume, disk_nsid=1, uuid=str(uuid.uuid5(uuid.UUID(volume.uuid), "relay")))
-        await self._subsystems.expose(name, relayed, address, self._host_nqn)
-        if not await self._app.bdev(f"{name}n1"):
-            peers = {"subnqn": front_ends.nqn(name), "hostnqn": self._host_nqn}
-            await self._app.call("bdev_nvme_attach_controller", name=name, **address, **peers, **FOR_EVER)
-        return f"{name}n1"
-
-    async def end_relay(self, volume: Volume) -> None:
-        await self._app.remove("bdev_nvme_detach_controller", name=_relay(volume))
-        await self._subsystems.delete(_relay(volume))
 
     async def expose(self, volume: Volume, bdev: str) -> None:
         async with self._lock:

@@ -52,6 +52,8 @@ def prepare_command(config: Config) -> list[str]:
 class Application:
     """Whatever listens on an RPC socket, through its restarts."""
 
+    _REMOVE_KEY = "keyring_file_remove_key"
+
     def __init__(self, title: str, socket: Path) -> None:
         self.title = title
         self.socket = socket
@@ -81,6 +83,24 @@ class Application:
             return dict((await self.call("bdev_get_bdevs", name=name))[0])
         return None
 
+    async def load_key(self, prefix: str, key: str, file: Path) -> str:
+        """Returns its name in SPDK's keyring. A changed file gets a new name, since connections hold the old key."""
+        name = f"{prefix}.{file.stat().st_mtime_ns}"
+        try:
+            await self._add_key(name, key, file)
+        except TargetError as error:
+            if error.target_code != errno.EEXIST:
+                raise
+        return name
+
+    async def remove_keys(self, prefix: str) -> None:
+        for key in await self.call("keyring_get_keys"):
+            if key["name"].startswith(f"{prefix}.") and not key["removed"]:
+                await self.remove(self._REMOVE_KEY, name=key["name"])
+
+    async def _add_key(self, name: str, key: str, file: Path) -> None:
+        await self.call("keyring_file_add_key", name=name, path=str(file))
+
     async def follow(self, on_start: Callable[[], None]) -> None:
         while True:
             try:
@@ -109,10 +129,15 @@ class Application:
 
 
 class OwnApplication(Application):
+    _REMOVE_KEY = "keyring_memory_remove_key"
+
     def __init__(self, config: Config) -> None:
         super().__init__("SPDK", _rpc_socket(config))
         self._config = config
         self._process: subprocess.Popen[bytes] | None = None
+
+    async def _add_key(self, name: str, key: str, file: Path) -> None:
+        await self.call("keyring_memory_add_key", name=name, key=key)
 
     async def _connect(self) -> Rpc:
         try:

@@ -19,6 +19,7 @@ from control.nic.images import Images
 from control.nic.keys import Keys
 from control.nic.paths import Paths
 from control.nic.records import Limits, Phase, Volume
+from control.nic.relays import Relays
 from control.nic.snap import Snap
 from control.nic.spdk import Application, disk_folder
 from control.nic.store import Store
@@ -34,7 +35,8 @@ class Volumes:
         self.ceph = Ceph(config, store)
         self._images = Images(config, own.app, store, self.ceph)
         self.virtual = VirtualFrontEnds(own.app, subsystems, disk_folder(config))
-        self.snap = Snap(config.nic, snap.app, subsystems, host_nqn)
+        self.snap = Snap(config.nic, snap.app)
+        self._relays = Relays(config.nic, own.app, snap.app, subsystems, host_nqn)
         # Only the request that asked for it may write a label: never a restart.
         self.may_initialize: set[str] = set()
 
@@ -64,7 +66,7 @@ class Volumes:
         if not volume.front_end.is_snap:
             await self.virtual.expose(volume)
         else:
-            await self.snap.expose(volume, disk if volume.runs_in_snap else await self.snap.relay(volume))
+            await self.snap.expose(volume, disk if volume.runs_in_snap else await self._relays.open(volume))
 
     async def _check_and_identify(self, volume: Volume) -> Volume:
         """Only at the first attach: later, a host may have written what looks like a label to a plain volume."""
@@ -145,7 +147,7 @@ class Volumes:
         if volume.front_end.is_snap:
             await self.snap.withdraw(volume, shared)
             if not volume.runs_in_snap:
-                await self.snap.end_relay(volume)
+                await self._relays.close(volume)
             elif volume.uuid and await self._snap_paths.app.bdev(volume.uuid):
                 await _limit(self._snap_paths.app, volume.uuid, Limits())
         # The lowest block device goes first, since I/O may be waiting there for a path.

@@ -7,6 +7,7 @@ import functools
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import rados
@@ -55,10 +56,11 @@ def connect(config: Config, more_options: Mapping[str, str] | None = None) -> An
 
 
 class Cluster:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, admin_socket: Path | None = None) -> None:
+        self.admin_socket = admin_socket
         self.pool = config.ceph.pool
         self.group = config.gateway.group
-        self.rados = connect(config)
+        self.rados = connect(config, {"admin_socket": str(admin_socket or ""), "admin_socket_mode": "0600"})
         with ceph_errors(f"open pool {self.pool!r}"):
             self.ioctx = self.rados.open_ioctx(self.pool)
         self.fsid: str = self.rados.get_fsid()

@@ -13,6 +13,7 @@ from .machine import STATE, LabError, engine, run, ulimits, wait_until
 
 MAX_GATEWAYS = 16
 GRPC_PORT = 5500
+MANAGING_ADDRESSES = (network.ipv4("hosts", network.HOSTS_NODE), network.ipv6("hosts", network.HOSTS_NODE))
 # What cephadm renders, but for the monitor client, which Debian does not build, and for polling.
 UPSTREAM_SETTINGS = {
     "gateway": {"enable_monitor_client": "False", "state_update_notify": "True", "state_update_interval_sec": "5"},
@@ -101,6 +102,10 @@ class Gateway:
             if not (equals and dot):
                 raise LabError(f"{setting!r} is not SECTION.KEY=VALUE")
             config.read_dict({section: {key: value}})
+        # The hosts manage the lab whatever else is allowed, through gateways and through a SmartNIC's agent.
+        for section in ("gateway", "nic"):
+            allowed = [*MANAGING_ADDRESSES, config.get(section, "allowed_clients", fallback="")]
+            config.read_dict({section: {"allowed_clients": " ".join(allowed)}})
         with (self.directory / "ceph-nvmeof.conf").open("w") as file:
             config.write(file)
         if launch.upstream:

@@ -1,5 +1,6 @@
 """The life of a service under real cephadm, in order. tests/cephadm/run sets the cluster up."""
 
+import errno
 import json
 import re
 import uuid
@@ -40,9 +41,10 @@ def on(host, *command, **options):
     return run(*CLUSTER["hosts"][host]["enter"], "systemd-run", "--pipe", "--wait", "-q", *command, **options)
 
 
-def cli(command, *, host="host0", mount=(), **options):
+def cli(command, *, host="host0", caller="host0", mount=(), **options):
+    """By default it calls from the monitor's machine."""
     container = ["podman", "run", "--rm", "--network=host", *mount, CLUSTER["images"]["cli"]]
-    return on("host1", *container, "--server-address", ADDRESSES[host], *command.split(), **options)
+    return on(caller, *container, "--server-address", ADDRESSES[host], *command.split(), **options)
 
 
 def daemons():
@@ -134,6 +136,9 @@ def test_provision_with_ceph_and_with_the_cli_image():
     ceph(f"nvmeof listener add {NQN} host0 {ADDRESSES['host0']}")
     ceph(f"nvmeof namespace add {NQN} first --rbd-pool rbd --create-image --size 64M")
     cli(f"listener add -n {NQN} --host-name host1 --traddr {ADDRESSES['host1']}", host="host1")
+    cli("status", caller="host1")
+    stranger = run("nvmeof-cli", "--server-address", ADDRESSES["host0"], "status", check=False)
+    assert stranger.returncode == errno.EACCES
     cli(f"namespace add -n {NQN} --rbd-pool rbd --rbd-image second --rbd-create-image --size 64M")
     listed = query(f"nvmeof namespace list {NQN}")["namespaces"]
     assert [each["rbd_image_name"] for each in listed] == ["first", "second"]
@@ -201,7 +206,7 @@ def test_the_mtls_spec_admits_only_key_holders(empty, tmp_path):
     ceph("orch apply -i -", input=spec)
     settle()
     for name in ("server.cert", "client.cert", "client.key"):
-        on("host1", "sh", "-c", f"mkdir -p /keys; cat >/keys/{name}", input=(tmp_path / name).read_text())
+        on("host0", "sh", "-c", f"mkdir -p /keys; cat >/keys/{name}", input=(tmp_path / name).read_text())
     keys = "--server-cert /keys/server.cert --client-cert /keys/client.cert --client-key /keys/client.key"
     until(lambda: cli(f"{keys} subsystem add -n {NQN} --no-group-append", mount=["--volume=/keys:/keys"]))
     assert cli("subsystem list", check=False).returncode

@@ -8,6 +8,7 @@ from .waiting import wait_for
 
 # Everything is slow under emulation.
 START_TIMEOUT_S = 600
+ALLOW_HOSTS = "allowed_clients = 192.0.2.1\n"
 # RDMA pins all of a program's memory.
 SMALL_MEMORY = 'mem_size = 768\niobuf_options = {"small_pool_count": 4096, "large_pool_count": 1024}\n'
 
@@ -49,7 +50,7 @@ def _copy_program(lab, pid, name):
 def start_gateway(lab, guest, spdk_settings="", ceph_config="/etc/ceph/ceph.conf") -> GuestDaemon:
     """Named `guest`. It runs the target of the lab's first gateway."""
     target = _copy_program(lab, lab.gateway.target_pid, "nvmf_tgt")
-    config = f"[gateway]\nname = guest\naddr = {guest.addr}\n[discovery]\naddr = {guest.addr}\n"
+    config = f"[gateway]\nname = guest\naddr = {guest.addr}\n{ALLOW_HOSTS}[discovery]\naddr = {guest.addr}\n"
     config += f"[ceph]\nconfig_file = {ceph_config}\n"
     config += f"[spdk]\ntgt_path = {target}\ntimeout = {START_TIMEOUT_S}\n{spdk_settings}"
     lab.disturb_cluster()
@@ -61,7 +62,8 @@ def start_gateway(lab, guest, spdk_settings="", ceph_config="/etc/ceph/ceph.conf
 def start_agent(lab, guest, card) -> GuestDaemon:
     """It runs the data path of that card."""
     target, port = _copy_program(lab, card.pid("nic_tgt"), "nic_tgt"), 5600
-    config = f"[nic]\naddr = {guest.addr}\nport = {port}\ntgt_path = {target}\npoll_us = 1000\n[spdk]\n{SMALL_MEMORY}"
+    config = f"[nic]\naddr = {guest.addr}\nport = {port}\ntgt_path = {target}\npoll_us = 1000\n{ALLOW_HOSTS}"
+    config += f"[spdk]\n{SMALL_MEMORY}"
     agent = GuestDaemon(lab, guest, "agent", "nvmeof-nic", config, port)
     agent.wait_until("ready", "nic", "status")
     return agent

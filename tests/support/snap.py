@@ -11,7 +11,10 @@ import socket
 import socketserver
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+from .card import HOST_NQN
+from .management import admits
 from .nvme import Controller
 from .spdk import SpdkError, spdk_call
 from .waiting import wait_for
@@ -19,7 +22,7 @@ from .waiting import wait_for
 NVME_FUNCTIONS = ("27:00.2", "27:00.4")  # A physical function and its virtual one.
 VIRTIO_FUNCTION = "27:00.3"
 FOREIGN_FUNCTION = "27:00.5"  # Has a controller that the agent did not make.
-PORT = 4430
+PORT, RELAY_PORT = 4430, 4429
 
 
 class Violation(Exception):
@@ -177,6 +180,17 @@ class Snap:
     def host(self, function) -> Controller:
         controller = Controller(self._card.node.addr, function_nqn(function), PORT)
         return self._card.lab.cleanups.enter_context(controller)
+
+    def relay_admits_a_host_without_keys(self, volume) -> bool:
+        """Tries from the card's own loopback, under SNAP's host NQN."""
+
+        def attempt():
+            with open(self._card.node._details()["netns"]) as namespace:
+                os.setns(namespace, os.CLONE_NEWNET)
+            return admits("127.0.0.1", f"nqn.2016-06.io.spdk:nic:relay:{volume}", RELAY_PORT, host_nqn=HOST_NQN)
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(attempt).result()
 
     def _serve(self, connection, *_):
         def hang_up():

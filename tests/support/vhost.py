@@ -8,6 +8,8 @@ import struct
 import time
 from itertools import pairwise
 
+from .waiting import wait_for
+
 SECTOR = 512
 MEMORY_BYTES = 8 << 20
 QUEUE_SIZE = 128
@@ -93,8 +95,11 @@ class VirtioDisk:
         while struct.unpack_from("<H", self._memory, USED + 2)[0] != self._submitted:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"no answer from the disk in {timeout_s} s")
-            if select.select([self._call], [], [], 0.05)[0]:
+            ready = select.select([self._call, self._socket], [], [], 0.05)[0]
+            if self._call in ready:
                 os.eventfd_read(self._call)
+            elif ready:
+                raise ConnectionResetError("the disk's socket is closed")
         if self._memory[STATUS]:
             raise DiskError(f"status {self._memory[STATUS]}")
         return self._memory[DATA : DATA + self._length]
@@ -115,3 +120,30 @@ class VirtioDisk:
     @property
     def serial(self) -> str:
         return self.execute(GET_ID, 0, bytes(20)).rstrip(b"\0 ").decode()
+
+
+class ReconnectingDisk:
+    """As QEMU does, it connects again when SPDK restarts, and repeats its request. It suits a `Writer`."""
+
+    def __init__(self, path):
+        self._path, self._disk = path, VirtioDisk(path)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._disk.close()
+
+    def _execute(self, *request) -> bytes:
+        while True:
+            try:
+                return self._disk.execute(*request)
+            except ConnectionError:
+                self._disk.close()
+                self._disk = wait_for(lambda: VirtioDisk(self._path), f"{self._path} to return", 180, OSError)
+
+    def read(self, _nsid, sector, sectors) -> bytes:
+        return self._execute(READ, sector * SECTOR, b"\xa5" * sectors * SECTOR)
+
+    def write(self, _nsid, sector, data):
+        self._execute(WRITE, sector * SECTOR, data)

@@ -50,6 +50,8 @@ def test_unknown_keys_are_reported_and_ignored():
         ("[gateway]\nport = 70000", "port"),
         ("[gateway]\nenable_auth = maybe", "enable_auth"),
         ("[gateway]\naddr = 10.0.0", "10.0.0"),
+        ("[gateway]\nallowed_clients = 192.0.2.0/24, admin-host", "gateway. allowed_clients: 'admin-host'"),
+        ("[nic]\nallowed_clients = 192.0.2.0/33", "nic. allowed_clients: '192.0.2.0/33'"),
         ("[gateway]\nport = 1\nport = 2", "already exists"),
         ("port = 1", "section"),
         ("[spdk]\niobuf_options = {small: 1}", "iobuf_options"),
