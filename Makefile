@@ -4,7 +4,7 @@ ARCH := amd64
 SOC := generic
 
 .PHONY: help demo demo-nic test test-long test-sanitized fuzz lint format bench bench-failover chaos image down python
-.PHONY: publish test-arm test-cephadm test-compose
+.PHONY: publish test-arm test-cephadm test-compose test-upgrade
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' $(MAKEFILE_LIST) | expand -t 22
@@ -58,6 +58,9 @@ test-cephadm: python ## Test under real cephadm and systemd, on two hosts
 
 test-compose: python ## Test docker-compose.yaml, and the package as pip installs it
 	tests/compose/run
+
+test-upgrade: python ## Upgrade a group and a SmartNIC from the last release, under verified I/O
+	$(LAB) test tests/upgrade_scenario.py $(ARGS)
 
 down: python ## Remove the lab
 	$(LAB) down

@@ -28,6 +28,7 @@ jobs:
           - {name: arm64, make: image test-arm ARCH=arm64}
           - {name: cephadm, make: test-cephadm}
           - {name: compose, make: test-compose}
+          - {name: upgrade, make: test-upgrade}
     steps:
       - uses: actions/checkout@v4
         with:
