@@ -35,7 +35,7 @@ RUN apt-install libboost-dev
 
 FROM ceph-shim-tools AS ceph-shim
 COPY --from=ceph-headers /source /ceph
-COPY spdk/direct/ceph/ /shim/
+COPY spdk/ceph/compile spdk/ceph/*.h spdk/ceph/session.cc /shim/
 RUN mkdir /opt/ceph-shim && /shim/compile /ceph /opt/ceph-shim/session.o
 
 FROM spdk-stock AS spdk-tools
@@ -60,9 +60,8 @@ RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk -f nic/Makefi
 
 FROM ceph-shim-tools AS beacon
 COPY --from=ceph-headers /source /ceph
-COPY spdk/direct/ceph/compile spdk/direct/ceph/acconfig.h spdk/direct/ceph/ceph_release.h /src/spdk/direct/ceph/
-COPY beacon/beacon.cc beacon/compile /src/beacon/
-RUN /src/beacon/compile /ceph /usr/local/bin/nvmeof-beacon
+COPY spdk/ceph/compile* spdk/ceph/acconfig.h spdk/ceph/ceph_release.h spdk/ceph/beacon.cc /beacon/
+RUN /beacon/compile-beacon /ceph /usr/local/bin/nvmeof-beacon
 
 # The libraries that the target links, and Ceph's Python bindings.
 FROM base AS runtime

@@ -2,9 +2,10 @@
 LAB := deploy/lab
 ARCH := amd64
 SOC := generic
+SANITIZER := address
 
 .PHONY: help demo demo-nic test test-long test-sanitized fuzz lint format bench bench-failover chaos image down python
-.PHONY: publish test-arm test-cephadm test-compose test-upgrade
+.PHONY: publish test-arm test-c test-cephadm test-compose test-upgrade
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' $(MAKEFILE_LIST) | expand -t 22
@@ -15,17 +16,20 @@ demo: python ## Export an image and run verified I/O on it from a Linux guest
 demo-nic: python ## Give a guest NVMe and virtio disks from the SmartNIC agent, and kill a gateway
 	@deploy/demo-nic
 
-test: python ## Run the tests
+test: test-c ## Run the tests
 	$(LAB) test -m "not long" $(ARGS)
+
+test-c: python ## Run the C tests that need no lab, and a short fuzz
+	$(LAB) tool c-tests spdk/tests/run
 
 test-long: python ## Run the tests that take long
 	$(LAB) test -m long $(ARGS)
 
-test-sanitized: python ## Run the direct path's tests on a target built with ASan and UBSan
-	$(LAB) test -p support.sanitized -m "not long" -k test_direct $(ARGS)
+test-sanitized: python ## Run the data path's tests and a short chaos on 8 reactors; SANITIZER=address or thread
+	$(LAB) test -p support.sanitized --sanitizer $(SANITIZER) -m "not long" -k "test_direct or test_admission or test_chaos" $(ARGS)
 
-fuzz: python ## Fuzz the direct path's decoders; ARGS="SEED ROUNDS"
-	$(LAB) tool target-sanitized decoder_fuzz $(or $(ARGS),1 1000000)
+fuzz: python ## Fuzz the direct path's decoders for ten minutes; ARGS are libFuzzer's
+	$(LAB) tool c-tests /opt/tests/link_fuzz -artifact_prefix=/tmp/ -max_total_time=600 $(ARGS)
 
 lint: python ## Check style, types and compiler warnings
 	$(LAB) tool lint deploy/lint

@@ -4,7 +4,9 @@ BUILD ?= build
 # For instance SANITIZE=address,undefined, with a BUILD folder of its own.
 SANITIZE ?=
 
-SOURCES := main.c $(filter-out %_test.c %_fuzz.c,$(wildcard util/*.c bdev/*.c nvmf/*.c direct/*.c direct/*.cc))
+# From the bottom up: see check-layers.
+SHARED_LAYERS := util msgr osd rbd direct bdev
+SOURCES := $(wildcard $(SHARED_LAYERS:%=%/*.c) nvmf/*.c)
 OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
 
 PKG_CONFIG := PKG_CONFIG_PATH=$(SPDK_DIR)/build/lib/pkgconfig pkg-config
@@ -15,21 +17,22 @@ SPDK_MODULES := event_nvmf event_scheduler event_bdev event_accel event_vmd even
 SPDK_LIBS := $(SPDK_MODULES:%=-lspdk_%) $(filter-out $(SPDK_MODULES:%=-lspdk_%),$(shell $(PKG_CONFIG) --libs spdk_env_dpdk))
 SYSTEM_LIBS := $(shell $(PKG_CONFIG) --libs --static spdk_syslibs)
 
-CPPFLAGS += -D_GNU_SOURCE -I. -isystem $(SPDK_DIR)/include -isystem $(SPDK_DIR)/lib \
+CPPFLAGS += -D_GNU_SOURCE -iquote . -isystem $(SPDK_DIR)/include -isystem $(SPDK_DIR)/lib \
 	-isystem $(SPDK_DIR)/dpdk/build/include -MD -MP
 COMMON_FLAGS := -O2 -g -pthread -fno-strict-aliasing -fstack-protector-strong -Wall -Wextra -Werror \
 	-Wno-unused-parameter -Wno-missing-field-initializers $(if $(SANITIZE),-fsanitize=$(SANITIZE))
 CFLAGS += -std=gnu11 -Wmissing-prototypes -Wshadow $(COMMON_FLAGS)
-CXXFLAGS += -std=gnu++20 $(COMMON_FLAGS)
 LDFLAGS += -L$(SPDK_DIR)/build/libvfio-user/usr/local/lib
-LDLIBS += -lrbd -lrados $(if $(SANITIZE),,-lmimalloc)
+# The shim needs Ceph's internal headers and seldom changes, so the Dockerfile compiles it in a stage of its own.
+CEPH_SHIM ?= /opt/ceph-shim/session.o
+CEPH_PRIVATE_LIBS := /usr/lib/$(shell $(CC) -print-multiarch)/ceph
+LDLIBS += -lrbd -lrados $(if $(SANITIZE),,-lmimalloc) \
+	$(CEPH_SHIM) $(CEPH_PRIVATE_LIBS)/libceph-common.so.2 -Wl,-rpath,$(CEPH_PRIVATE_LIBS)
 
 all: $(BUILD)/nvmf_tgt
 
--include direct/build.mk
-
 # SPDK's modules register themselves from constructors, so nothing refers to them by name.
-$(BUILD)/nvmf_tgt: $(OBJECTS) $(wildcard $(SPDK_DIR)/build/lib/*.a)
+$(BUILD)/nvmf_tgt: $(OBJECTS) $(CEPH_SHIM) $(wildcard $(SPDK_DIR)/build/lib/*.a)
 	$(CXX) $(COMMON_FLAGS) $(LDFLAGS) -Wl,-z,relro,-z,now,-z,noexecstack -o $@ $(OBJECTS) \
 		-Wl,--wrap=memfd_create,--wrap=spdk_env_init \
 		-Wl,--no-as-needed $(LDLIBS) -Wl,--as-needed \
@@ -38,10 +41,6 @@ $(BUILD)/nvmf_tgt: $(OBJECTS) $(wildcard $(SPDK_DIR)/build/lib/*.a)
 $(BUILD)/%.c.o: %.c
 	@mkdir -p $(@D)
 	$(CC) $(CPPFLAGS) $(CFLAGS) -c -o $@ $<
-
-$(BUILD)/%.cc.o: %.cc
-	@mkdir -p $(@D)
-	$(CXX) $(CPPFLAGS) $(CXXFLAGS) -c -o $@ $<
 
 clean:
 	rm -rf $(BUILD)

@@ -53,17 +53,38 @@ RUN --mount=type=cache,target=/ccache cd lib/nvmf && rm auth.o ctrlr*.o nvmf.o s
 FROM spdk-sanitized AS target-sanitized
 WORKDIR /src
 COPY spdk/ spdk/
-RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk SPDK_DIR=/spdk SANITIZE=address,undefined \
-    build/nvmf_tgt build/decoder_fuzz build/osd_queue_test \
-    && cd spdk/build && cp nvmf_tgt decoder_fuzz osd_queue_test /usr/local/bin/
+RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk -f tests/Makefile SANITIZE=address,undefined \
+    && cp spdk/build/nvmf_tgt /usr/local/bin/
+
+FROM spdk AS target-thread-sanitized
+WORKDIR /src
+COPY spdk/ spdk/
+RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk -f tests/Makefile SANITIZE=thread \
+    && cp spdk/build/nvmf_tgt /usr/local/bin/
 
 FROM gateway-base AS sanitizers
-RUN apt-install libasan8 libubsan1
-ENV UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 ASAN_OPTIONS=detect_leaks=0
+RUN apt-install libasan8 libubsan1 libtsan2
+ENV UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1:report_thread_leaks=0
 
 FROM sanitizers AS gateway-sanitized
-COPY --from=target-sanitized /usr/local/bin/ /usr/local/bin/
+COPY --from=target-sanitized /usr/local/bin/nvmf_tgt /usr/local/bin/
 COPY --from=package /package /opt/nvmeof
+
+FROM sanitizers AS gateway-thread-sanitized
+COPY --from=target-thread-sanitized /usr/local/bin/nvmf_tgt /usr/local/bin/
+COPY --from=package /package /opt/nvmeof
+
+# The C tests that need no lab. They use no part of SPDK that our patches change.
+FROM spdk-tools AS clang
+RUN apt-install clang libclang-rt-dev llvm
+
+FROM clang AS c-tests
+WORKDIR /src
+COPY spdk/ spdk/
+ENV UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
+RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk -f tests/Makefile CC=clang BUILD=/opt/tests \
+    SANITIZE=address,undefined,fuzzer-no-link unit-tests /opt/tests/link_fuzz \
+    && make -s -C spdk -f tests/Makefile BUILD=/opt/thread-tests SANITIZE=thread /opt/thread-tests/order_test
 
 # Ceph 18, with those of its dependencies from trixie that forky cannot satisfy.
 FROM base AS ceph-trixie

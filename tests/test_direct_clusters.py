@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import rados
 from support.differential import run_differential
-from support.direct import BLOCK, Disk, assert_stays_on_librbd, create_image
+from support.direct import BLOCK, Disk, create_image
 from support.gateway import Gateway
 from support.lab import CLIENT_OPTIONS
 from support.waiting import wait_for
@@ -51,12 +51,9 @@ def test_ceph_18(lab, use_cluster):
 
 @pytest.mark.long
 @pytest.mark.parametrize("setting", ["ms_client_mode", "ms_service_mode"])
-def test_secure_mode_stays_on_librbd(lab, use_cluster, setting):
+def test_secure_mode(lab, use_cluster, setting):
     use_cluster(IPV4, f"{setting} = secure")
-    disk = Disk(lab, create_image(lab, "image"))
-    disk.read(0, BLOCK)  # The OSD's mode shows only when we connect.
-    assert_stays_on_librbd(disk, setting)
-    assert disk.path.direct_ios == 0
+    run_differential(lab, seed=12, rounds=6, generations=1)
 
 
 @pytest.mark.long

@@ -50,7 +50,7 @@ def test_a_write_limit_slows_writes_until_it_is_lifted(lab):
         host.write(1, 0, bytes(65536))
     assert time.monotonic() - started > 0.8
     lab.gateway.api.namespace_set_qos_limits(**namespace, w_mbytes_per_second=0)
-    assert not any(lab.gateway.spdk("bdev_get_bdevs")[0]["assigned_rate_limits"].values())
+    assert lab.gateway.spdk("bdev_rbd_get_images")[0]["limits"] == {}
 
 
 def test_a_masked_namespace_is_seen_by_its_hosts_alone_even_after_a_restart(lab):

@@ -41,7 +41,7 @@ def through_api(gateway):
 
 
 def in_target(gateway):
-    limits = {bdev["name"]: bdev["assigned_rate_limits"]["rw_ios_per_sec"] for bdev in gateway.spdk("bdev_get_bdevs")}
+    limits = {bdev["name"]: bdev["limits"].get("commands", 0) for bdev in gateway.spdk("bdev_rbd_get_images")}
     found = set()
     for subsystem in gateway.spdk("nvmf_get_subsystems"):
         if subsystem["subtype"] == "NVMe":

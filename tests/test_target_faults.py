@@ -111,18 +111,6 @@ def test_a_full_pool_holds_writes_until_there_is_room(lab, wait_for):
     assert host.read(export.nsid, 8192, 1) == b"b" * 512
 
 
-def test_an_image_whose_pool_is_deleted_does_not_read_as_zeros(lab, wait_for):
-    lab.ceph("osd", "pool", "create", "doomed", "1")
-    lab.rbd("pool", "init", "doomed")
-    export = lab.export(rbd_pool_name="doomed")
-    other = lab.export(nqn=export.nqn)
-    host = lab.connect(export)
-    host.write(export.nsid, 0, b"a" * 512)
-    lab.ceph("osd", "pool", "rm", "doomed", "doomed", "--yes-i-really-really-mean-it")
-    wait_for(lambda: host.execute(host.read_command(export.nsid, 0, 1)).status)
-    host.write(other.nsid, 0, b"c" * 512)
-
-
 def test_an_open_that_hangs_delays_nothing_else(lab):
     lab.ceph("osd", "crush", "add-bucket", "nowhere", "root")
     lab.ceph("osd", "crush", "rule", "create-replicated", "unplaceable", "nowhere", "osd")

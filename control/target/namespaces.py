@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from control.model.errors import require
-from control.model.records import QOS_LIMITS, ImageId, Namespace, Qos, SizeRefresh
+from control.model.records import ImageId, Namespace, Qos, SizeRefresh
 from control.model.state import Change
 from control.store.directory import ImageGone
 from control.store.kmip import KeyServers
@@ -15,15 +15,16 @@ from control.target.clients import Client, Clients
 from control.target.context import Context
 from control.target.jobs import Job
 from control.target.serving import Serving
+from control.target.tuning import MIB
 
 _OPENS_AT_ONCE = 32
 _SLOW_OPEN_SEC = 1
-# SPDK's name for each stored limit.
-_QOS_PARAMETERS = {
-    "rw_ios_per_second": "rw_ios_per_sec",
-    "rw_mbytes_per_second": "rw_mbytes_per_sec",
-    "r_mbytes_per_second": "r_mbytes_per_sec",
-    "w_mbytes_per_second": "w_mbytes_per_sec",
+# By the field of a Qos record: the target's name for the limit, and the field's unit in the target's.
+_LIMITS = {
+    "rw_ios_per_second": ("commands", 1),
+    "rw_mbytes_per_second": ("bytes", MIB),
+    "r_mbytes_per_second": ("read_bytes", MIB),
+    "w_mbytes_per_second": ("written_bytes", MIB),
 }
 
 
@@ -41,7 +42,7 @@ class LiveNamespace:
     client: Client
     auto_resize: bool
     refresh: SizeRefresh | None
-    limits: tuple[int, ...] = (0, 0, 0, 0)
+    limits: dict[str, int] = field(default_factory=dict)
     attachment: _Attachment | None = None
     broken: bool = False
 
@@ -205,12 +206,10 @@ class Namespaces:
 
     async def _set_qos(self, live: LiveNamespace, namespace: Namespace) -> None:
         qos = self._context.state.scope(namespace.subsystem_nqn).get(Qos, namespace.nsid)
-        limits = tuple(getattr(qos, name, 0) for name in QOS_LIMITS)
+        limits = {limit: rate * unit for name, (limit, unit) in _LIMITS.items() if (rate := getattr(qos, name, 0))}
         if limits != live.limits:
-            parameters = {_QOS_PARAMETERS[name]: limit for name, limit in zip(QOS_LIMITS, limits, strict=True)}
-            if timeslice := self._context.config.spdk.qos_timeslice_in_usecs:
-                parameters["timeslice_in_usecs"] = timeslice
-            await self._context.rpc.call("bdev_set_qos_limit", name=namespace.bdev_name, **parameters)
+            burst_us = self._context.config.spdk.qos_timeslice_in_usecs
+            await self._context.rpc.call("bdev_rbd_set_limits", name=namespace.bdev_name, burst_us=burst_us, **limits)
             live.limits = limits
 
     async def _set_access(self, attachment: _Attachment, namespace: Namespace) -> None:

@@ -1,43 +1,51 @@
 /* The bdev_rbd_* calls: parsing and checks. */
-#include "bdev/io.h"
-
 #include "spdk/string.h"
 
+#include "bdev/admission.h"
+#include "bdev/lane.h"
+#include "bdev/module.h"
+#include "bdev/serve.h"
+#include "bdev/size.h"
+#include "osd/queue.h"
+#include "util/clock.h"
 #include "util/rpc.h"
 
 #define MIN_BLOCK_SIZE 512
 #define MAX_BLOCK_SIZE (64 * 1024)
+/* Long enough that a command which waits for the alarm loses nothing of its rate. */
+#define SHORTEST_BURST_US 2000
 
 struct image_params {
     char *name;
     bool auto_resize, grow, faulty;
     struct spdk_json_val *fenced;
+    uint64_t per_second[LIMIT_COUNT];
+    uint32_t burst_us;
 };
 
 static const struct spdk_json_object_decoder NAME_ONLY[] = {
     RPC_REQUIRED(struct image_params, name, spdk_json_decode_string),
 };
 
-static struct rbd_image *find_image(struct spdk_jsonrpc_request *request, const char *name)
+static struct rbd_bdev *find_image(struct spdk_jsonrpc_request *request, const char *name)
 {
-    struct rbd_image *image = rbd_image_of(spdk_bdev_get_by_name(name));
+    struct rbd_bdev *rbd = rbd_bdev_of(spdk_bdev_get_by_name(name));
 
-    if (image && !image->closing)
-        return image;
+    if (rbd && !rbd->closing)
+        return rbd;
     rpc_fail(request, -ENODEV, "No RBD bdev %s", name);
     return NULL;
 }
 
 /* Decodes the parameters and finds the image that they name, or answers the request. */
-static struct rbd_image *decode_image(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params,
-                                      const struct spdk_json_object_decoder *decoders, size_t count,
-                                      struct image_params *p)
+static struct rbd_bdev *decode_image(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params,
+                                     const struct spdk_json_object_decoder *decoders, size_t count,
+                                     struct image_params *p)
 {
-    struct rbd_image *image =
-        rpc_decode_fields(request, params, decoders, count, p) ? find_image(request, p->name) : NULL;
+    struct rbd_bdev *rbd = rpc_decode_fields(request, params, decoders, count, p) ? find_image(request, p->name) : NULL;
 
     free(p->name);
-    return image;
+    return rbd;
 }
 
 static int decode_format(const struct spdk_json_val *value, void *out)
@@ -66,36 +74,85 @@ static int decode_encryption(const struct spdk_json_val *value, void *out)
                                   sizeof(encryption->layers[0]));
 }
 
+static const char *const LIMIT_NAMES[LIMIT_COUNT] = {"commands", "bytes", "read_bytes", "written_bytes"};
+
+static void write_info(struct rbd_bdev *rbd, struct spdk_json_write_ctx *w)
+{
+    uint64_t bdev_bytes = rbd->bdev.blockcnt * rbd->bdev.blocklen;
+    struct rbd_counters counters;
+    bool direct = false;
+    const char *direct_reason = rbd->direct ? direct_describe(rbd->direct, &direct) : rbd->direct_obstacle;
+
+    lanes_sum_counters(rbd, &counters);
+    spdk_json_write_object_begin(w);
+    spdk_json_write_named_string(w, "name", rbd->spec.name);
+    spdk_json_write_named_uint64(w, "size", bdev_bytes);
+    spdk_json_write_named_uint64(w, "image_size", rbd->image.size_bytes);
+    spdk_json_write_named_bool(w, "shrunk", rbd->image.size_bytes < bdev_bytes);
+    spdk_json_write_named_bool(w, "serving", rbd->admission.serving);
+    spdk_json_write_named_string(w, "error", rbd->image.error);
+    spdk_json_write_named_bool(w, "direct", direct);
+    spdk_json_write_named_string(w, "direct_reason", direct_reason);
+    spdk_json_write_named_uint64(w, "direct_ios", counters.direct_ios);
+    spdk_json_write_named_uint64(w, "librbd_ios", counters.librbd_ios);
+    spdk_json_write_named_uint64(w, "waiting", counters.waiting);
+    spdk_json_write_name(w, "fallbacks");
+    reason_write_counts(w, &rbd->admission.reasons, KIND_FALLBACK);
+    spdk_json_write_name(w, "failures");
+    reason_write_counts(w, &rbd->admission.reasons, KIND_FAILURE);
+    spdk_json_write_named_object_begin(w, "limits");
+    for (int i = 0; i < LIMIT_COUNT; i++) {
+        if (rbd->admission.limits.per_second[i])
+            spdk_json_write_named_uint64(w, LIMIT_NAMES[i], rbd->admission.limits.per_second[i]);
+    }
+    spdk_json_write_object_end(w);
+    spdk_json_write_object_end(w);
+}
+
+static void reply_with_info(struct rbd_bdev *rbd, struct job *job)
+{
+    if (job->rc < 0)
+        return job_reply(job);
+    struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(job->request);
+    write_info(rbd, w);
+    spdk_jsonrpc_end_result(job->request, w);
+}
+
+#define CREATE_FIELD(part, field, decode, optional)                                                                    \
+    {#field, offsetof(struct rbd_bdev_params, part.field), decode, optional}
+
 static void rpc_create(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {
     static const struct spdk_json_object_decoder decoders[] = {
-        RPC_REQUIRED(struct rbd_image_spec, name, spdk_json_decode_string),
-        RPC_REQUIRED(struct rbd_image_spec, uuid, spdk_json_decode_uuid),
-        RPC_REQUIRED(struct rbd_image_spec, cluster_name, spdk_json_decode_string),
-        RPC_REQUIRED(struct rbd_image_spec, pool_name, spdk_json_decode_string),
-        RPC_OPTIONAL(struct rbd_image_spec, namespace_name, spdk_json_decode_string),
-        RPC_REQUIRED(struct rbd_image_spec, rbd_name, spdk_json_decode_string),
-        RPC_OPTIONAL(struct rbd_image_spec, pool_id, spdk_json_decode_uint64),
-        RPC_OPTIONAL(struct rbd_image_spec, image_id, spdk_json_decode_string),
-        RPC_REQUIRED(struct rbd_image_spec, block_size, spdk_json_decode_uint32),
-        RPC_OPTIONAL(struct rbd_image_spec, read_only, spdk_json_decode_bool),
-        RPC_OPTIONAL(struct rbd_image_spec, auto_resize, spdk_json_decode_bool),
-        RPC_OPTIONAL(struct rbd_image_spec, direct, spdk_json_decode_bool),
-        RPC_OPTIONAL(struct rbd_image_spec, exclusive, spdk_json_decode_bool),
-        RPC_OPTIONAL(struct rbd_image_spec, encryption, decode_encryption),
+        CREATE_FIELD(bdev, name, spdk_json_decode_string, false),
+        CREATE_FIELD(bdev, uuid, spdk_json_decode_uuid, false),
+        CREATE_FIELD(bdev, block_size, spdk_json_decode_uint32, false),
+        CREATE_FIELD(bdev, read_only, spdk_json_decode_bool, true),
+        CREATE_FIELD(bdev, direct, spdk_json_decode_bool, true),
+        CREATE_FIELD(bdev, exclusive, spdk_json_decode_bool, true),
+        CREATE_FIELD(image, cluster_name, spdk_json_decode_string, false),
+        CREATE_FIELD(image, pool_name, spdk_json_decode_string, false),
+        CREATE_FIELD(image, namespace_name, spdk_json_decode_string, true),
+        CREATE_FIELD(image, rbd_name, spdk_json_decode_string, false),
+        CREATE_FIELD(image, pool_id, spdk_json_decode_uint64, true),
+        CREATE_FIELD(image, image_id, spdk_json_decode_string, true),
+        CREATE_FIELD(image, encryption, decode_encryption, true),
+        RPC_OPTIONAL(struct rbd_bdev_params, auto_resize, spdk_json_decode_bool),
     };
-    struct rbd_image_spec spec = {.pool_id = POOL_BY_NAME, .auto_resize = true, .direct = true};
+    struct rbd_bdev_params p = {.bdev.direct = true, .image.pool_id = POOL_BY_NAME, .auto_resize = true};
 
-    if (rpc_decode(request, params, decoders, &spec)) {
-        if (!spdk_u32_is_pow2(spec.block_size) || spec.block_size < MIN_BLOCK_SIZE || spec.block_size > MAX_BLOCK_SIZE)
-            rpc_fail(request, -EINVAL, "Block size %u is not a power of two from %d to %d", spec.block_size,
-                     MIN_BLOCK_SIZE, MAX_BLOCK_SIZE);
-        else if (spdk_bdev_get_by_name(spec.name))
-            rpc_fail(request, -EEXIST, "Bdev %s exists", spec.name);
+    if (rpc_decode(request, params, decoders, &p)) {
+        uint32_t block_size = p.bdev.block_size;
+
+        if (!spdk_u32_is_pow2(block_size) || block_size < MIN_BLOCK_SIZE || block_size > MAX_BLOCK_SIZE)
+            rpc_fail(request, -EINVAL, "Block size %u is not a power of two from %d to %d", block_size, MIN_BLOCK_SIZE,
+                     MAX_BLOCK_SIZE);
+        else if (spdk_bdev_get_by_name(p.bdev.name))
+            rpc_fail(request, -EEXIST, "Bdev %s exists", p.bdev.name);
         else
-            return rbd_image_create(&spec, request);
+            return rbd_bdev_create(&p, request, reply_with_info);
     }
-    rbd_image_spec_free(&spec);
+    rbd_bdev_params_free(&p);
 }
 SPDK_RPC_REGISTER("bdev_rbd_create", rpc_create, SPDK_RPC_RUNTIME)
 
@@ -109,8 +166,8 @@ static void deleted(void *request, int rc)
 
 static void rpc_delete(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {
-    struct rbd_image *image = decode_image(request, params, NAME_ONLY, 1, &(struct image_params){0});
-    int rc = image ? spdk_bdev_unregister_by_name(image->spec.name, &g_rbd_module, deleted, request) : 0;
+    struct rbd_bdev *rbd = decode_image(request, params, NAME_ONLY, 1, &(struct image_params){0});
+    int rc = rbd ? spdk_bdev_unregister_by_name(rbd->spec.name, &g_rbd_module, deleted, request) : 0;
 
     if (rc < 0)
         deleted(request, rc);
@@ -125,11 +182,11 @@ static void rpc_refresh(struct spdk_jsonrpc_request *request, const struct spdk_
         RPC_OPTIONAL(struct image_params, grow, spdk_json_decode_bool),
     };
     struct image_params p = {0};
-    struct rbd_image *image = decode_image(request, params, decoders, SPDK_COUNTOF(decoders), &p);
+    struct rbd_bdev *rbd = decode_image(request, params, decoders, SPDK_COUNTOF(decoders), &p);
 
-    if (image) {
-        image->spec.auto_resize = p.auto_resize;
-        rbd_image_refresh(image, p.grow, request);
+    if (rbd) {
+        rbd->size.auto_resize = p.auto_resize;
+        size_refresh(rbd, p.grow, request, reply_with_info);
     }
 }
 SPDK_RPC_REGISTER("bdev_rbd_refresh", rpc_refresh, SPDK_RPC_RUNTIME)
@@ -146,21 +203,44 @@ static void rpc_serve(struct spdk_jsonrpc_request *request, const struct spdk_js
         RPC_OPTIONAL(struct image_params, fenced, decode_addresses),
     };
     struct image_params p = {0};
-    struct rbd_image *image = decode_image(request, params, decoders, SPDK_COUNTOF(decoders), &p);
+    struct rbd_bdev *rbd = decode_image(request, params, decoders, SPDK_COUNTOF(decoders), &p);
 
-    if (image)
-        rbd_image_serve(image, p.fenced, request);
+    if (rbd)
+        rbd_bdev_serve(rbd, p.fenced, request);
 }
 SPDK_RPC_REGISTER("bdev_rbd_serve", rpc_serve, SPDK_RPC_RUNTIME)
 
 static void rpc_withdraw(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {
-    struct rbd_image *image = decode_image(request, params, NAME_ONLY, 1, &(struct image_params){0});
+    struct rbd_bdev *rbd = decode_image(request, params, NAME_ONLY, 1, &(struct image_params){0});
 
-    if (image)
-        rbd_image_withdraw(image, request);
+    if (rbd)
+        rbd_bdev_withdraw(rbd, request);
 }
 SPDK_RPC_REGISTER("bdev_rbd_withdraw", rpc_withdraw, SPDK_RPC_RUNTIME)
+
+#define LIMIT_FIELD(limit)                                                                                             \
+    {LIMIT_NAMES[limit], offsetof(struct image_params, per_second[limit]), spdk_json_decode_uint64, true}
+
+static void rpc_set_limits(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    const struct spdk_json_object_decoder decoders[] = {
+        RPC_REQUIRED(struct image_params, name, spdk_json_decode_string),
+        RPC_OPTIONAL(struct image_params, burst_us, spdk_json_decode_uint32),
+        LIMIT_FIELD(LIMIT_COMMANDS),
+        LIMIT_FIELD(LIMIT_BYTES),
+        LIMIT_FIELD(LIMIT_READ_BYTES),
+        LIMIT_FIELD(LIMIT_WRITTEN_BYTES),
+    };
+    struct image_params p = {0};
+    struct rbd_bdev *rbd = decode_image(request, params, decoders, SPDK_COUNTOF(decoders), &p);
+
+    if (rbd) {
+        admission_set_limits(rbd, p.per_second, spdk_max(p.burst_us, SHORTEST_BURST_US) * NS_PER_US);
+        spdk_jsonrpc_send_bool_response(request, true);
+    }
+}
+SPDK_RPC_REGISTER("bdev_rbd_set_limits", rpc_set_limits, SPDK_RPC_RUNTIME)
 
 static void rpc_get_images(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {
@@ -169,17 +249,17 @@ static void rpc_get_images(struct spdk_jsonrpc_request *request, const struct sp
         RPC_OPTIONAL(struct image_params, faulty, spdk_json_decode_bool),
     };
     struct image_params p = {0};
-    struct rbd_image *only = NULL;
+    struct rbd_bdev *only = NULL;
 
     if (rpc_decode(request, params, decoders, &p) && (!p.name || (only = find_image(request, p.name)))) {
         struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(request);
 
         spdk_json_write_array_begin(w);
         for (struct spdk_bdev *b = only ? &only->bdev : spdk_bdev_first(); b; b = only ? NULL : spdk_bdev_next(b)) {
-            struct rbd_image *image = rbd_image_of(b);
+            struct rbd_bdev *rbd = rbd_bdev_of(b);
 
-            if (image && (image->faulty || !p.faulty))
-                rbd_image_write_info(image, w);
+            if (rbd && (rbd->image.gone || !p.faulty))
+                write_info(rbd, w);
         }
         spdk_json_write_array_end(w);
         spdk_jsonrpc_end_result(request, w);
@@ -188,7 +268,8 @@ static void rpc_get_images(struct spdk_jsonrpc_request *request, const struct sp
 }
 SPDK_RPC_REGISTER("bdev_rbd_get_images", rpc_get_images, SPDK_RPC_RUNTIME)
 
-static void write_numbers(struct spdk_json_write_ctx *w, const char *name, const uint64_t *numbers, size_t count)
+static void write_numbers(struct spdk_json_write_ctx *w, const char *name, const _Atomic uint64_t *numbers,
+                          size_t count)
 {
     spdk_json_write_named_array_begin(w, name);
     for (size_t i = 0; i < count; i++) {
@@ -204,7 +285,7 @@ static void write_numbers(struct spdk_json_write_ctx *w, const char *name, const
 static void rpc_get_latency(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {
     struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(request);
-    uint64_t bounds_us[LATENCY_BUCKETS - 1];
+    _Atomic uint64_t bounds_us[LATENCY_BUCKETS - 1];
 
     for (size_t i = 0; i < SPDK_COUNTOF(bounds_us); i++)
         bounds_us[i] = (uint64_t)LATENCY_FIRST_BOUND_US << i;
@@ -212,16 +293,16 @@ static void rpc_get_latency(struct spdk_jsonrpc_request *request, const struct s
     write_numbers(w, "bounds_us", bounds_us, SPDK_COUNTOF(bounds_us));
     spdk_json_write_named_array_begin(w, "images");
     for (struct spdk_bdev *bdev = spdk_bdev_first(); bdev; bdev = spdk_bdev_next(bdev)) {
-        struct rbd_image *image = rbd_image_of(bdev);
+        struct rbd_bdev *rbd = rbd_bdev_of(bdev);
         struct rbd_counters counters;
 
-        if (!image)
+        if (!rbd)
             continue;
-        rbd_image_read_counters(image, &counters);
+        lanes_sum_counters(rbd, &counters);
         spdk_json_write_object_begin(w);
         spdk_json_write_named_string(w, "name", bdev->name);
-        write_numbers(w, "read", counters.read_latency, LATENCY_BUCKETS);
-        write_numbers(w, "write", counters.write_latency, LATENCY_BUCKETS);
+        write_numbers(w, "read", counters.latency[DIRECTION_READ], LATENCY_BUCKETS);
+        write_numbers(w, "write", counters.latency[DIRECTION_WRITE], LATENCY_BUCKETS);
         spdk_json_write_object_end(w);
     }
     spdk_json_write_array_end(w);
@@ -229,3 +310,12 @@ static void rpc_get_latency(struct spdk_jsonrpc_request *request, const struct s
     spdk_jsonrpc_end_result(request, w);
 }
 SPDK_RPC_REGISTER("bdev_rbd_get_latency", rpc_get_latency, SPDK_RPC_RUNTIME)
+
+static void rpc_get_osd_events(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(request);
+
+    reason_write_counts(w, osd_events(), KIND_OSD_EVENT);
+    spdk_jsonrpc_end_result(request, w);
+}
+SPDK_RPC_REGISTER("gateway_get_osd_events", rpc_get_osd_events, SPDK_RPC_RUNTIME)

@@ -1,85 +1,79 @@
-/* Shared by the files that decide whether an image's I/O may go direct. */
+/*
+ * Decides when an image may be written direct, and who works with its lock. It is a pure state machine: keeper.c feeds
+ * it events and carries its actions out. It does one slow thing at a time, the most urgent first.
+ */
 #pragma once
 
-#include "bdev/io.h"
+#include <stdbool.h>
 
-/* Takeovers and images that are hardly written never pay for a grant. */
-#define WRITES_BEFORE_GRANT 8
+enum gate_event {
+    /* From the layer above. */
+    GATE_STARTED,
+    GATE_STOPPED,
+    GATE_SERVED,
+    GATE_WITHDRAWN,
+    GATE_RELEASE_WANTED, /* the layer above wants to release the lock */
+    GATE_LOCK_NEEDED,    /* librbd has refused a request for want of it */
 
-/* gate.c, from any thread. */
-void gate_poke(struct rbd_image *image);
-void gate_disturb(struct rbd_image *image); /* no further write goes direct under the present grant */
-void gate_acknowledge_when_drained(struct rbd_image *image, uint64_t notify_id, uint64_t watch); /* and disturb */
-void gate_complete_when_drained(struct rbd_io *io); /* at once, unless direct writes are in flight under a void grant */
+    /* From any thread, as signals. Those that arrive together are taken in this order. */
+    GATE_HEADER_CHANGED,
+    GATE_UNQUIESCED,
+    GATE_QUIESCED,
+    GATE_LOCK_REQUESTED, /* by another client, or we may have missed such a request */
+    GATE_GRANT_WANTED,
+    GATE_GRANT_VOIDED,
 
-/* The grant, if it is valid. It stays in memory until the calling reactor next polls. */
-static inline struct write_grant *gate_grant(const struct direct_gate *gate)
-{
-    struct write_grant *grant = gate->grant;
+    /* The ends of the slow actions. */
+    GATE_FOUND_WRITABLE,
+    GATE_FOUND_UNWRITABLE,
+    GATE_INSPECTION_FAILED,
+    GATE_YIELDED,
+    GATE_ACQUIRED, /* or failed to */
+    GATE_GRANT_MADE,
+    GATE_GRANT_FAILED,
+    GATE_DRAINED,
+    GATE_EVENT_COUNT
+};
 
-    return grant && grant->stamp == gate->disturbances ? grant : NULL;
-}
+/* A set of these is carried out from the lowest bit up. */
+enum gate_action {
+    GATE_PUBLISH_GRANT = 1 << 0,
+    GATE_DISCARD_GRANT = 1 << 1,
+    GATE_LIFT_BARRIER = 1 << 2, /* no direct write is in flight any more */
+    GATE_ANSWER_QUIESCE = 1 << 3,
+    GATE_RESUME_REQUESTS = 1 << 4, /* those that need the lock */
+    GATE_FAIL_REQUESTS = 1 << 5,
+    GATE_ALLOW_RELEASE = 1 << 6,
 
-static inline uint64_t first_object(const struct rbd_io *io)
-{
-    return io->offset >> io->lane->image->direct.order;
-}
+    /* Slow: each ends in an event. */
+    GATE_DRAIN = 1 << 7, /* takes the grant back, and waits for its writes */
+    GATE_YIELD = 1 << 8,
+    GATE_ACQUIRE = 1 << 9,
+    GATE_INSPECT = 1 << 10,
+    GATE_MAKE_GRANT = 1 << 11,
 
-static inline uint64_t last_object(const struct rbd_io *io)
-{
-    return (io->offset + io->length - 1) >> io->lane->image->direct.order;
-}
+    GATE_FINISH = 1 << 12, /* no slow action follows */
+};
 
-/* drain.c, on SPDK's threads. A drain calls back on the one that began it. */
-void begin_direct_write(struct rbd_io *io);
-void end_direct_write(struct rbd_io *io);
-void drain_direct_writes(struct rbd_image *image, struct write_drain *drain);
+enum gate_phase {
+    GATE_UNSTARTED,
+    GATE_IDLE,
+    GATE_INSPECTING,
+    GATE_YIELDING,
+    GATE_ACQUIRING,
+    GATE_GRANTING,
+    GATE_OPEN, /* direct writes may start */
+    GATE_DRAINING,
+    GATE_FINISHED,
+};
 
-/* inspect.c and lock.c: these block. */
-void inspect_image(struct rbd_image *image, struct inspection *found);
-int read_geometry(struct rbd_image *image);
-int take_lock(struct rbd_image *image);
-void yield_lock(struct rbd_image *image);
-void stop_watching_header(struct rbd_image *image);
-struct write_grant *make_grant(struct rbd_image *image);
+/* Starts zeroed. */
+struct gate {
+    enum gate_phase phase;
+    bool stopped, served, writable, inspection_failed, quiesced;
+    /* What is due. */
+    bool header_changed, quiesce_unanswered, lock_requested, lock_needed, grant_wanted, release_wanted;
+};
 
-void acknowledge_notice(struct rbd_image *image, uint64_t notify_id, uint64_t watch);
-void free_grant(struct write_grant *grant);
-
-/* snapshot_check.c. Call it before the first grant; false if there is no thread to be had. */
-bool start_snapshot_checks(void);
-
-/* With no memory the set is empty and stays so. Objects beyond its end are never in it. */
-static inline struct object_bits object_bits_create(uint64_t size_bytes, uint8_t order)
-{
-    uint64_t count = (size_bytes >> order) + 1;
-    _Atomic uint64_t *words = calloc(count / 64 + 1, sizeof(*words));
-
-    return (struct object_bits){words ? count : 0, words};
-}
-
-static inline bool object_bits_test(const struct object_bits *bits, uint64_t object)
-{
-    return object < bits->count && bits->words[object / 64] >> object % 64 & 1;
-}
-
-/* Writes only on a change, so that reactors go on sharing the cache line. */
-static inline void object_bits_assign(struct object_bits *bits, uint64_t first, uint64_t last, bool value)
-{
-    for (uint64_t object = first; object <= last && object < bits->count; object++) {
-        if (object_bits_test(bits, object) == value)
-            continue;
-        if (value)
-            bits->words[object / 64] |= UINT64_C(1) << object % 64;
-        else
-            bits->words[object / 64] &= ~(UINT64_C(1) << object % 64);
-    }
-}
-
-static inline void object_bits_clear(struct object_bits *bits)
-{
-    for (uint64_t word = 0; word * 64 < bits->count; word++) {
-        if (bits->words[word])
-            bits->words[word] = 0;
-    }
-}
+/* Returns a set of actions. The outcome of the inspection at opening is the one such event that may come unasked. */
+unsigned gate_step(struct gate *gate, enum gate_event event);

@@ -1,7 +1,8 @@
-/* Which images may go direct. It is a list of what is allowed, so whatever Ceph adds later stays on librbd. */
-#include "direct/gate.h"
+#include "direct/inspect.h"
 
-#include "bdev/lease.h"
+#include "spdk/util.h"
+
+#include "rbd/fenced.h"
 
 #define PLAIN_FEATURES                                                                                                 \
     (RBD_FEATURE_LAYERING | RBD_FEATURE_STRIPINGV2 | RBD_FEATURE_EXCLUSIVE_LOCK | RBD_FEATURE_OBJECT_MAP |             \
@@ -9,7 +10,6 @@
 #define PLAIN_OPERATIONS                                                                                               \
     (RBD_OPERATION_FEATURE_CLONE_PARENT | RBD_OPERATION_FEATURE_CLONE_CHILD | RBD_OPERATION_FEATURE_GROUP |            \
      RBD_OPERATION_FEATURE_SNAP_TRASH)
-#define FSID_BYTES 37
 
 static const char UNREADABLE[] = "the image's header could not be read";
 
@@ -23,7 +23,7 @@ static const struct {
     {"rbd_plugins", "", "rbd_plugins is set"},
     {"rbd_read_from_replica_policy", "default", "rbd_read_from_replica_policy is set"},
     {"rbd_compression_hint", "none", "rbd_compression_hint is set"},
-    /* lock.c relies on librbd failing a write, which would then hang. Once it copies, it always will. */
+    /* Without its own copy of the data, librbd hangs where it should fail a write for want of the lock (lock.c). */
     {"rbd_disable_zero_copy_writes", "true", "rbd_disable_zero_copy_writes is off on the pool or the image"},
     {"rbd_qos_iops_limit", "0", "rbd_qos_iops_limit is set"},
     {"rbd_qos_bps_limit", "0", "rbd_qos_bps_limit is set"},
@@ -33,10 +33,9 @@ static const struct {
     {"rbd_qos_write_bps_limit", "0", "rbd_qos_write_bps_limit is set"},
 };
 
-int read_geometry(struct rbd_image *image)
+int inspect_layout(struct rbd_image *image, struct direct_layout *layout)
 {
-    struct direct_gate *gate = &image->direct;
-    struct object_set *objects = &gate->objects;
+    struct object_set *objects = &layout->objects;
     const char *namespace = image->spec.namespace_name ?: "";
     rbd_image_info_t info;
     uint8_t old_format;
@@ -44,9 +43,9 @@ int read_geometry(struct rbd_image *image)
     if (rbd_get_old_format(image->handle, &old_format) < 0 || old_format ||
         rbd_stat(image->handle, &info, sizeof(info)) < 0 ||
         rbd_get_block_name_prefix(image->handle, objects->prefix, sizeof(objects->prefix)) < 0 ||
-        strlen(namespace) > OSD_MAX_NAMESPACE_BYTES || !ceph_parse_address(image->client->address, &gate->address))
+        strlen(namespace) > OSD_MAX_NAMESPACE_BYTES || !ceph_parse_address(image->client->address, &layout->address))
         return -ENOTSUP;
-    gate->order = info.order;
+    layout->order = info.order;
     objects->pool = rbd_get_data_pool_id(image->handle);
     objects->prefix_length = strlen(objects->prefix);
     objects->namespace_length = strlen(strcpy(objects->namespace, namespace));
@@ -83,8 +82,9 @@ static const char *mirror_obstacle(rbd_image_t handle)
     return mirrored ? "the image is mirrored" : NULL;
 }
 
-static const char *layout_obstacle(struct rbd_image *image, struct inspection *found)
+static const char *features_obstacle(const struct direct_image *direct, struct direct_view *found)
 {
+    const struct rbd_image *image = direct->image;
     uint64_t features, operations, stripe_count, overlap;
 
     if (exit_if_fenced(rbd_get_features(image->handle, &features)) < 0 ||
@@ -100,40 +100,28 @@ static const char *layout_obstacle(struct rbd_image *image, struct inspection *f
         return "the image is being migrated";
     if (features & ~PLAIN_FEATURES || operations & ~PLAIN_OPERATIONS)
         return "the image has a feature that the direct path does not know";
-    if (stripe_count != 1 || image->stripe_unit != UINT64_C(1) << image->direct.order)
+    if (stripe_count != 1 || image->stripe_unit != UINT64_C(1) << direct->layout.order)
         return "the image is striped";
     /* librbd keeps the cache that it had when it opened the image, whatever the settings have become. */
     return image->cache_forced ? SETTINGS[0].obstacle : NULL;
 }
 
-static struct ceph_session *open_session(rados_t rados, const char **obstacle)
+struct direct_view *inspect_image(struct direct_image *direct)
 {
-    char fsid[FSID_BYTES] = "";
+    struct rbd_image *image = direct->image;
+    struct direct_view *found = malloc(sizeof(*found));
 
-    rados_cluster_fsid(rados, fsid, sizeof(fsid));
-    return ceph_session_open(rados_cct(rados), fsid, obstacle);
-}
-
-void inspect_image(struct rbd_image *image, struct inspection *found)
-{
-    *found = (struct inspection){.header_changes = image->direct.header_changes};
+    if (!found)
+        return NULL;
+    *found = (struct direct_view){.header_changes = direct->signals.header_changes};
     found->obstacle =
-        layout_obstacle(image, found) ?: mirror_obstacle(image->handle) ?: settings_obstacle(image->handle);
+        features_obstacle(direct, found) ?: mirror_obstacle(image->handle) ?: settings_obstacle(image->handle);
     found->failed = found->obstacle == UNREADABLE;
     if (found->obstacle)
-        return;
-    found->session = open_session(image->client->rados, &found->obstacle);
-    if (found->session && ceph_session_follow_pool(found->session, image->direct.objects.pool) < 0)
+        return found;
+    found->session = rbd_client_session(image->client, &found->obstacle);
+    if (found->session && ceph_session_follow_pool(found->session, direct->layout.objects.pool) < 0)
         found->obstacle = "the direct path could not get the OSD map";
     found->failed = found->obstacle != NULL;
-}
-
-int direct_await_latest_map(rados_t rados)
-{
-    char fsid[FSID_BYTES] = "";
-
-    rados_cluster_fsid(rados, fsid, sizeof(fsid));
-    struct ceph_session *session = ceph_session_find(rados_cct(rados), fsid);
-    /* A session that is yet to be opened starts from the newest map. */
-    return session ? ceph_session_await_latest_map(session) : 0;
+    return found;
 }

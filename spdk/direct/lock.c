@@ -1,142 +1,105 @@
-/*
- * The image's exclusive lock. Left to itself, librbd hands the lock to whoever asks and does not tell us. So before
- * the first direct write we take that decision over, for as long as the image stays open: we watch the header for
- * requests, give the lock up when our writes have drained, and take it again when librbd refuses a request for want
- * of it.
- */
-#include "direct/gate.h"
+#include "direct/lock.h"
 
-#include "bdev/lease.h"
+#include "spdk/util.h"
+
+#include "direct/barrier.h"
+#include "rbd/fenced.h"
 
 /* Lets the requests that waited for the lock reach librbd, so that two writers take turns and both get on. */
 #define SHORTEST_HOLD_US 10000
 
-enum {
-    NOTICE_ACQUIRED_LOCK = 0,
-    NOTICE_RELEASED_LOCK = 1,
-    NOTICE_REQUEST_LOCK = 2,
-    NOTICE_HEADER_UPDATE = 3,
-    NOTICE_RESIZE = 7,
-};
-
-/* Empty, since librbd's own watch gives the answer. It does not wait for the OSD. */
-void acknowledge_notice(struct rbd_image *image, uint64_t notify_id, uint64_t watch)
+static struct direct_image *image_of(struct header_listener *listener)
 {
-    rados_notify_ack(image->pool, image->header_object, notify_id, watch, NULL, 0);
+    return SPDK_CONTAINEROF(listener, struct direct_image, lock.listener);
 }
 
-static void on_notice(void *arg, uint64_t notify_id, uint64_t watch, uint64_t notifier, void *data, size_t length)
+/* Whether it is for us to give the lock up. librbd refuses every request for that of an exclusive image. */
+static bool is_ours_to_yield(const struct direct_lock *lock)
 {
-    struct rbd_image *image = arg;
-    struct direct_gate *gate = &image->direct;
-    struct reader notice = {data, length};
-    bool from_our_client = notifier == rados_get_instance_id(image->client->rados);
+    return lock->by_hand && !lock->exclusive;
+}
 
-    get_bytes(&notice, 1 + 1 + 4); /* version and length */
-    switch (get_u32(&notice)) {
+static void on_notice(struct header_listener *listener, const struct notice *notice)
+{
+    struct direct_image *direct = image_of(listener);
+
+    switch (notice->type) {
     case NOTICE_HEADER_UPDATE:
         /*
          * `rbd snap create --skip-quiesce` returns once this is acknowledged, and no write may land in its snapshot
          * after that. Waiting in librbd's update callback would do as well, but all images share that one thread.
          */
-        gate_acknowledge_when_drained(image, notify_id, watch);
+        barrier_hold_notice(direct, notice);
         return;
     case NOTICE_REQUEST_LOCK:
         /* Our client may have the image open twice. A request that is wrongly taken for our own comes again. */
-        if (image->spec.exclusive || (from_our_client && gate->acquiring))
-            break;
-        gate->lock_requested = true;
-        gate_disturb(image);
+        if (is_ours_to_yield(&direct->lock) && !(notice->from_our_client && direct->lock.acquiring))
+            direct_disturb(direct, GATE_LOCK_REQUESTED);
         break;
     case NOTICE_ACQUIRED_LOCK:
-        if (!from_our_client)
-            gate_disturb(image);
+        if (!notice->from_our_client)
+            direct_disturb(direct, GATE_GRANT_VOIDED);
         break;
     case NOTICE_RESIZE: /* a shrink cuts objects first and changes the header last */
-        gate->header_changes++;
-        gate_disturb(image);
+        direct_header_changed(direct);
         break;
     case NOTICE_RELEASED_LOCK:
-        gate_disturb(image);
+        direct_disturb(direct, GATE_GRANT_VOIDED);
         break;
     }
-    acknowledge_notice(image, notify_id, watch);
+    header_watch_acknowledge(direct->image, notice);
 }
 
-static void on_watch_error(void *arg, uint64_t watch, int error)
+static void on_broken_watch(struct header_listener *listener)
 {
-    struct rbd_image *image = arg;
+    struct direct_image *direct = image_of(listener);
 
-    image->direct.watch_broken = true;
-    gate_disturb(image);
+    direct_disturb(direct, is_ours_to_yield(&direct->lock) ? GATE_LOCK_REQUESTED : GATE_GRANT_VOIDED);
 }
 
-static int watch_header(struct rbd_image *image)
+void lock_init(struct direct_image *direct, bool exclusive)
 {
-    struct direct_gate *gate = &image->direct;
-
-    if (gate->header_watch)
-        return 0;
-    int rc = rados_watch2(image->pool, image->header_object, &gate->header_watch, on_notice, on_watch_error, image);
-    if (rc < 0)
-        gate->header_watch = 0;
-    return exit_if_fenced(rc);
+    direct->lock.listener = (struct header_listener){on_notice, on_broken_watch};
+    direct->lock.exclusive = exclusive;
+    header_watch_set_listener(direct->image, &direct->lock.listener);
 }
 
-void stop_watching_header(struct rbd_image *image)
+int lock_acquire(struct direct_image *direct)
 {
-    if (image->direct.header_watch) {
-        rados_unwatch2(image->pool, image->direct.header_watch);
-        rados_watch_flush(image->client->rados);
-    }
-    image->direct.header_watch = 0;
-    image->direct.watch_broken = false;
-}
-
-int take_lock(struct rbd_image *image)
-{
-    struct direct_gate *gate = &image->direct;
-    int rc = watch_header(image);
+    int rc = header_watch_ensure(direct->image);
 
     if (rc < 0)
         return rc;
-    gate->lock_is_ours_to_take = true;
-    gate->acquiring = true;
-    rc = exit_if_fenced(rbd_lock_acquire(image->handle, RBD_LOCK_MODE_EXCLUSIVE_TRANSIENT));
-    gate->acquiring = false;
+    direct->lock.by_hand = true;
+    direct->lock.acquiring = true;
+    rc = exit_if_fenced(rbd_lock_acquire(direct->image->handle, RBD_LOCK_MODE_EXCLUSIVE_TRANSIENT));
+    direct->lock.acquiring = false;
     return rc == -EINVAL ? 0 : rc; /* the feature has been disabled, so no lock is needed */
 }
 
-/* Also when the watch has broken, since we may have missed a request. */
-void yield_lock(struct rbd_image *image)
+void lock_yield(struct direct_image *direct)
 {
     usleep(SHORTEST_HOLD_US);
-    if (image->direct.watch_broken) {
-        stop_watching_header(image);
-        watch_header(image); /* or else take_lock() tries again */
-    }
-    image->direct.lock_requested = false;
-    if (!image->spec.exclusive)
-        exit_if_fenced(rbd_lock_release(image->handle));
+    exit_if_fenced(rbd_lock_release(direct->image->handle));
 }
 
-static bool holds_lock(struct rbd_image *image)
+static bool holds_lock(const struct direct_image *direct)
 {
     int owner = 0;
 
-    return exit_if_fenced(rbd_is_exclusive_lock_owner(image->handle, &owner)) == 0 && owner;
+    return exit_if_fenced(rbd_is_exclusive_lock_owner(direct->image->handle, &owner)) == 0 && owner;
 }
 
 /* librbd calls itself the owner while it is handing the lock over. Releasing waits for that to end. */
-static bool take_lock_over_from_librbd(struct rbd_image *image)
+static bool take_lock_over_from_librbd(struct direct_image *direct)
 {
-    if (!holds_lock(image) || take_lock(image) < 0)
+    if (!holds_lock(direct) || lock_acquire(direct) < 0)
         return false;
-    exit_if_fenced(rbd_lock_release(image->handle));
-    return take_lock(image) == 0;
+    exit_if_fenced(rbd_lock_release(direct->image->handle));
+    return lock_acquire(direct) == 0;
 }
 
-static struct snap_context *read_snap_context(struct rbd_image *image)
+static struct snap_context *read_snap_context(const struct rbd_image *image)
 {
     char answer[8 + 4 + 8 * OSD_MAX_SNAPSHOTS];
     int length = exit_if_fenced(
@@ -145,23 +108,23 @@ static struct snap_context *read_snap_context(struct rbd_image *image)
     return length < 0 ? NULL : osd_decode_snap_context((struct reader){(uint8_t *)answer, length});
 }
 
-struct write_grant *make_grant(struct rbd_image *image)
+struct write_grant *lock_make_grant(struct direct_image *direct)
 {
-    struct direct_gate *gate = &image->direct;
-    /* An exclusive image has been locked since it was served, and librbd refuses every request for its lock. */
-    bool locked_by_hand = gate->lock_is_ours_to_take || image->spec.exclusive;
+    bool librbd_decides = !direct->lock.by_hand && !direct->lock.exclusive;
 
-    if (!start_snapshot_checks() || (!locked_by_hand && !take_lock_over_from_librbd(image)) || watch_header(image) < 0)
+    if (!barrier_prepare() || (librbd_decides && !take_lock_over_from_librbd(direct)))
         return NULL;
     struct write_grant *grant = calloc(1, sizeof(*grant));
     if (!grant)
         return NULL;
-    grant->stamp = ++gate->disturbances;
-    if (!holds_lock(image) || !(grant->snaps = read_snap_context(image))) {
+    /* From the stamp on, a watch that breaks voids the grant. One that broke before is replaced here. */
+    grant->stamp = ++direct->signals.disturbances;
+    if (header_watch_ensure(direct->image) < 0 || !holds_lock(direct) ||
+        !(grant->snaps = read_snap_context(direct->image))) {
         free(grant);
         return NULL;
     }
-    grant->prepared = object_bits_create(gate->size_bytes, gate->order);
+    grant->prepared = object_bits_create(direct->image->size_bytes, direct->layout.order);
     return grant;
 }
 

@@ -1,7 +1,7 @@
 /* Corrects SPDK's identify data where it is not true of an RBD image behind a group of gateways. */
 #include "nvmf/admin.h"
 
-#include "bdev/image.h"
+#include "bdev/rbd_bdev.h"
 
 #define LARGEST_BOUNDARY_BLOCKS 32768
 
@@ -48,8 +48,8 @@ static int identify(struct spdk_nvmf_request *req)
 {
     const struct spdk_nvme_cmd *cmd = &req->cmd->nvme_cmd;
     struct spdk_nvmf_ns *ns = nvmf_ctrlr_get_ns(req->qpair->ctrlr, cmd->nsid);
-    const struct rbd_image *image = ns ? rbd_image_of(ns->bdev) : NULL;
-    bool read_only = image && image->spec.read_only;
+    const struct rbd_bdev *rbd = ns ? rbd_bdev_of(ns->bdev) : NULL;
+    bool read_only = rbd && rbd->spec.read_only;
 
     if (req->iovcnt == 0 || req->length < SPDK_NVME_IDENTIFY_BUFLEN)
         return LEAVE_TO_SPDK;
@@ -57,9 +57,9 @@ static int identify(struct spdk_nvmf_request *req)
     case SPDK_NVME_IDENTIFY_CTRLR:
         return identify_controller(req);
     case SPDK_NVME_IDENTIFY_NS:
-        return image ? identify_namespace(req, ns->bdev, read_only) : LEAVE_TO_SPDK;
+        return rbd ? identify_namespace(req, ns->bdev, read_only) : LEAVE_TO_SPDK;
     case SPDK_NVME_IDENTIFY_NS_IOCS_INDEPENDENT:
-        return image ? identify_independent_namespace(req, read_only) : LEAVE_TO_SPDK;
+        return rbd ? identify_independent_namespace(req, read_only) : LEAVE_TO_SPDK;
     case SPDK_NVME_IDENTIFY_NS_IOCS:
     case SPDK_NVME_IDENTIFY_CTRLR_IOCS:
         /* SPDK would describe an image as a zoned namespace too. */

@@ -8,10 +8,7 @@
 #include "spdk/log.h"
 #include "spdk/string.h"
 
-#include "bdev/image.h"
-
-/* SPDK refers to this log flag, and defines it in the RBD module that we replace. */
-SPDK_LOG_REGISTER_COMPONENT(reservation)
+#include "bdev/serve.h"
 
 static void capture(const struct spdk_nvmf_ns *ns, struct reservation_record *record)
 {
@@ -53,20 +50,20 @@ static void restore(struct spdk_nvmf_ns *ns, const struct reservation_record *re
 
 static void namespace_added(struct spdk_nvmf_ns *ns)
 {
-    struct rbd_image *image = rbd_image_of(ns->bdev);
+    struct rbd_bdev *rbd = rbd_bdev_of(ns->bdev);
 
-    if (image)
-        restore(ns, &image->reservations.stored);
+    if (rbd)
+        restore(ns, &reservations_of(rbd)->stored);
 }
 
-static struct spdk_nvmf_ns *find_namespace(const struct rbd_image *image)
+static struct spdk_nvmf_ns *find_namespace(const struct rbd_bdev *rbd)
 {
     struct spdk_nvmf_tgt *target = spdk_nvmf_get_first_tgt();
     struct spdk_nvmf_subsystem *subsystem = target ? spdk_nvmf_subsystem_get_first(target) : NULL;
 
     for (; subsystem; subsystem = spdk_nvmf_subsystem_get_next(subsystem)) {
         for (uint32_t i = 0; i < subsystem->max_nsid; i++) {
-            if (subsystem->ns[i] && subsystem->ns[i]->bdev == &image->bdev)
+            if (subsystem->ns[i] && subsystem->ns[i]->bdev == &rbd->bdev)
                 return subsystem->ns[i];
         }
     }
@@ -75,7 +72,7 @@ static struct spdk_nvmf_ns *find_namespace(const struct rbd_image *image)
 
 /* Holds values and no pointer to the namespace, which could be removed meanwhile. */
 struct enforcement {
-    struct rbd_image *image;
+    struct rbd_bdev *rbd;
     uint32_t subsystem_id, nsid;
     struct spdk_nvmf_subsystem_pg_ns_info state;
     struct job *job;
@@ -90,7 +87,7 @@ static void enforce_on_reactor(struct spdk_io_channel_iter *iterator)
     struct spdk_nvmf_subsystem_pg_ns_info *ns =
         enforcement->nsid <= subsystem->num_ns ? &subsystem->ns_info[enforcement->nsid - 1] : NULL;
 
-    if (ns && spdk_uuid_compare(&ns->uuid, &enforcement->image->spec.uuid) == 0) {
+    if (ns && spdk_uuid_compare(&ns->uuid, &enforcement->rbd->spec.uuid) == 0) {
         ns->crkey = enforcement->state.crkey;
         ns->rtype = enforcement->state.rtype;
         ns->holder_id = enforcement->state.holder_id;
@@ -103,18 +100,23 @@ static void enforced(struct spdk_io_channel_iter *iterator, int status)
 {
     struct enforcement *enforcement = spdk_io_channel_iter_get_ctx(iterator);
 
-    enforcement->image->reservations.in_force = true;
+    reservations_of(enforcement->rbd)->in_force = true;
     enforcement->done(enforcement->job);
     free(enforcement);
 }
 
-void reservations_enforce(struct rbd_image *image, const struct reservation_record *record, struct job *job,
-                          void (*done)(struct job *job))
+static int load(struct rbd_bdev *rbd, struct job *job)
 {
-    struct reservations *reservations = &image->reservations;
+    return reservations_load(rbd, &reservations_of(rbd)->loaded, job);
+}
+
+static void enforce(struct rbd_bdev *rbd, struct job *job, void (*done)(struct job *job))
+{
+    struct reservations *reservations = reservations_of(rbd);
+    const struct reservation_record *record = &reservations->loaded;
     /* Nearly every image has none, and finding its namespace is a search. */
     bool changed = memcmp(record, &reservations->stored, sizeof(*record)) != 0;
-    struct spdk_nvmf_ns *ns = changed ? find_namespace(image) : NULL;
+    struct spdk_nvmf_ns *ns = changed ? find_namespace(rbd) : NULL;
     struct enforcement *enforcement = ns ? malloc(sizeof(*enforcement)) : NULL;
 
     if (ns && !enforcement) {
@@ -127,21 +129,22 @@ void reservations_enforce(struct rbd_image *image, const struct reservation_reco
         return done(job);
     }
     restore(ns, record);
-    *enforcement = (struct enforcement){image, ns->subsystem->id, ns->nsid, .job = job, .done = done};
+    *enforcement = (struct enforcement){rbd, ns->subsystem->id, ns->nsid, .job = job, .done = done};
     nvmf_subsystem_poll_group_update_ns_reservation(ns, &enforcement->state);
     spdk_for_each_channel(ns->subsystem->tgt, enforce_on_reactor, enforcement, enforced);
 }
 
-void reservations_suspend(struct rbd_image *image)
+/* No store begins after this. */
+static void suspend(struct rbd_bdev *rbd)
 {
-    image->reservations.in_force = false;
-    image->reservations.tenure++;
+    reservations_of(rbd)->in_force = false;
+    reservations_of(rbd)->tenure++;
 }
 
-void reservations_settle(struct rbd_image *image)
+static void await_stores(struct rbd_bdev *rbd)
 {
-    pthread_mutex_lock(&image->reservations.store_lock);
-    pthread_mutex_unlock(&image->reservations.store_lock);
+    pthread_mutex_lock(&reservations_of(rbd)->store_lock);
+    pthread_mutex_unlock(&reservations_of(rbd)->store_lock);
 }
 
 /* The host's command is outstanding throughout, which keeps the namespace and its image alive. */
@@ -156,11 +159,11 @@ struct change {
 static int store_change(struct job *job)
 {
     struct change *change = SPDK_CONTAINEROF(job, struct change, job);
-    struct rbd_image *image = rbd_image_of(change->ns->bdev);
+    struct rbd_bdev *rbd = rbd_bdev_of(change->ns->bdev);
 
-    pthread_mutex_lock(&image->reservations.store_lock);
-    int rc = change->tenure == image->reservations.tenure ? reservations_store(image, &change->record) : -ESTALE;
-    pthread_mutex_unlock(&image->reservations.store_lock);
+    pthread_mutex_lock(&reservations_of(rbd)->store_lock);
+    int rc = change->tenure == reservations_of(rbd)->tenure ? reservations_store(rbd, &change->record) : -ESTALE;
+    pthread_mutex_unlock(&reservations_of(rbd)->store_lock);
     return rc;
 }
 
@@ -173,7 +176,7 @@ static void undo(struct spdk_nvmf_ns *ns, struct spdk_nvmf_request *req, int rc)
         SPDK_ERRLOG("Cannot store the reservations of %s: %s\n", ns->bdev->name, spdk_strerror(-rc));
     status->sct = rc == -ESTALE ? SPDK_NVME_SCT_PATH : SPDK_NVME_SCT_GENERIC;
     status->sc = rc == -ESTALE ? SPDK_NVME_SC_ASYMMETRIC_ACCESS_TRANSITION : SPDK_NVME_SC_INTERNAL_DEVICE_ERROR;
-    restore(ns, &rbd_image_of(ns->bdev)->reservations.stored);
+    restore(ns, &reservations_of(rbd_bdev_of(ns->bdev))->stored);
 }
 
 static void change_stored(struct job *job)
@@ -183,34 +186,46 @@ static void change_stored(struct job *job)
     if (job->rc < 0)
         undo(change->ns, change->req, job->rc);
     else
-        rbd_image_of(change->ns->bdev)->reservations.stored = change->record;
+        reservations_of(rbd_bdev_of(change->ns->bdev))->stored = change->record;
     nvmf_ns_reservation_publish(change->ns);
     free(change);
 }
 
 static void reservation_changed(struct spdk_nvmf_ns *ns, struct spdk_nvmf_request *req)
 {
-    struct rbd_image *image = rbd_image_of(ns->bdev);
-    struct change *change = image && image->reservations.in_force ? malloc(sizeof(*change)) : NULL;
+    struct rbd_bdev *rbd = rbd_bdev_of(ns->bdev);
+    struct change *change = rbd && reservations_of(rbd)->in_force ? malloc(sizeof(*change)) : NULL;
 
     if (!change) {
-        if (image)
-            undo(ns, req, image->reservations.in_force ? -ENOMEM : -ESTALE);
+        if (rbd)
+            undo(ns, req, reservations_of(rbd)->in_force ? -ENOMEM : -ESTALE);
         return nvmf_ns_reservation_publish(ns);
     }
-    *change = (struct change){{.run = store_change, .done = change_stored}, ns, req, image->reservations.tenure};
+    *change = (struct change){{.run = store_change, .done = change_stored}, ns, req, reservations_of(rbd)->tenure};
     capture(ns, &change->record);
-    change->record.epoch = image->reservations.stored.epoch + 1;
+    change->record.epoch = reservations_of(rbd)->stored.epoch + 1;
     job_start(&change->job);
 }
 
 static bool can_persist(const struct spdk_nvmf_ns *ns)
 {
-    return rbd_image_of(ns->bdev) != NULL;
+    return rbd_bdev_of(ns->bdev) != NULL;
+}
+
+static void *create(void)
+{
+    struct reservations *reservations = calloc(1, sizeof(*reservations));
+
+    if (reservations)
+        pthread_mutex_init(&reservations->store_lock, NULL);
+    return reservations;
 }
 
 static __attribute__((constructor)) void install(void)
 {
+    static const struct rbd_bdev_extension EXTENSION = {create, free, load, enforce, suspend, await_stores};
+
+    g_rbd_bdev_extension = &EXTENSION;
     spdk_nvmf_set_custom_ns_reservation_ops(&(struct spdk_nvmf_ns_reservation_ops){.is_ptpl_capable = can_persist});
     g_nvmf_app_hooks.ns_added = namespace_added;
     g_nvmf_app_hooks.reservation_changed = reservation_changed;

@@ -6,9 +6,7 @@
 
 #include <stdatomic.h>
 
-#include "util/job.h"
-
-struct rbd_image;
+#include "bdev/rbd_bdev.h"
 
 struct reservation_record {
     uint64_t epoch;      /* rises with each store */
@@ -26,25 +24,20 @@ struct reservation_record {
     } registrants;
 };
 
+/* A bdev's extension. */
 struct reservations {
-    atomic_bool in_force; /* until it is set, the gate holds commands back */
+    atomic_bool in_force; /* until it is set, intake.c holds commands back */
     pthread_mutex_t store_lock;
-    _Atomic uint64_t tenure; /* rises with each withdrawal */
-    struct reservation_record stored;
+    _Atomic uint64_t tenure;          /* rises with each withdrawal */
+    struct reservation_record stored; /* the app thread's */
+    struct reservation_record loaded; /* the takeover's */
 };
 
-/* In a job, at takeover. */
-int reservations_load(struct rbd_image *image, struct reservation_record *record, struct job *job);
+static inline struct reservations *reservations_of(const struct rbd_bdev *rbd)
+{
+    return rbd->extension;
+}
 
-/* App thread. Puts what was loaded in force on every reactor, then calls done(job). */
-void reservations_enforce(struct rbd_image *image, const struct reservation_record *record, struct job *job,
-                          void (*done)(struct job *job));
-
-/* App thread, at withdrawal. No store begins after it. */
-void reservations_suspend(struct rbd_image *image);
-
-/* In a job, after that. Waits for a store that had begun. */
-void reservations_settle(struct rbd_image *image);
-
-/* reservation_store.c. It blocks. */
-int reservations_store(struct rbd_image *image, const struct reservation_record *record);
+/* reservation_store.c. These block. */
+int reservations_load(struct rbd_bdev *rbd, struct reservation_record *record, struct job *job);
+int reservations_store(struct rbd_bdev *rbd, const struct reservation_record *record);

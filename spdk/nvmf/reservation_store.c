@@ -7,8 +7,7 @@
 
 #include "spdk/log.h"
 
-#include "bdev/image.h"
-#include "bdev/lease.h"
+#include "rbd/fenced.h"
 #include "util/rpc.h"
 
 #define SHARED_KEY "metadata_reservation_key"
@@ -23,17 +22,17 @@ struct text {
     char bytes[MAX_TEXT];
 };
 
-static void format_own_key(const struct rbd_image *image, char key[OWN_KEY_SIZE])
+static void format_own_key(const struct rbd_bdev *rbd, char key[OWN_KEY_SIZE])
 {
-    spdk_uuid_fmt_lower(stpcpy(key, OWN_KEY_PREFIX), SPDK_UUID_STRING_LEN, &image->spec.uuid);
+    spdk_uuid_fmt_lower(stpcpy(key, OWN_KEY_PREFIX), SPDK_UUID_STRING_LEN, &rbd->spec.uuid);
 }
 
-static struct spdk_uuid cluster_id(const struct rbd_image *image)
+static struct spdk_uuid cluster_id(const struct rbd_bdev *rbd)
 {
     char text[SPDK_UUID_STRING_LEN + 1] = "";
     struct spdk_uuid id = {0};
 
-    rados_cluster_fsid(image->client->rados, text, sizeof(text));
+    rados_cluster_fsid(rbd->image.client->rados, text, sizeof(text));
     spdk_uuid_parse(&id, text);
     return id;
 }
@@ -80,22 +79,22 @@ static int encode(const struct reservation_record *record, const struct spdk_uui
     return spdk_json_write_end(w) == 0 ? 0 : -E2BIG;
 }
 
-int reservations_store(struct rbd_image *image, const struct reservation_record *record)
+int reservations_store(struct rbd_bdev *rbd, const struct reservation_record *record)
 {
-    struct spdk_uuid cluster = cluster_id(image);
+    struct spdk_uuid cluster = cluster_id(rbd);
     struct text text = {0};
     char own_key[OWN_KEY_SIZE];
     int rc = encode(record, &cluster, &text);
 
     if (rc < 0)
         return rc;
-    format_own_key(image, own_key);
+    format_own_key(rbd, own_key);
     rados_write_op_t op = rados_create_write_op();
     rados_write_op_assert_exists(op);
     rados_write_op_omap_set(op, (const char *[]){SHARED_KEY, own_key}, (const char *[]){text.bytes, text.bytes},
                             (size_t[]){text.length, text.length}, 2);
     /* A cluster of hosts must be able to fence a member even when the pool is full. */
-    rc = rados_write_op_operate(op, image->pool, image->header_object, NULL, LIBRADOS_OPERATION_FULL_FORCE);
+    rc = rados_write_op_operate(op, rbd->image.pool, rbd->image.header_object, NULL, LIBRADOS_OPERATION_FULL_FORCE);
     rados_release_write_op(op);
     return exit_if_fenced(rc);
 }
@@ -165,15 +164,15 @@ static bool decode(const char *bytes, size_t length, struct stored *stored)
 }
 
 /* Clones, copies and mirrors inherit metadata, so a record may be another namespace's or another cluster's. */
-static bool is_ours(const struct rbd_image *image, const struct stored *stored)
+static bool is_ours(const struct rbd_bdev *rbd, const struct stored *stored)
 {
-    struct spdk_uuid cluster = cluster_id(image);
+    struct spdk_uuid cluster = cluster_id(rbd);
 
-    return spdk_uuid_compare(&stored->record.bdev, &image->spec.uuid) == 0 &&
+    return spdk_uuid_compare(&stored->record.bdev, &rbd->spec.uuid) == 0 &&
            spdk_uuid_compare(&stored->cluster, &cluster) == 0;
 }
 
-static void choose_record(struct rbd_image *image, rados_omap_iter_t entries, struct reservation_record *record)
+static void choose_record(struct rbd_bdev *rbd, rados_omap_iter_t entries, struct reservation_record *record)
 {
     struct reservation_record latest = {0};
     char *key, *value;
@@ -184,8 +183,8 @@ static void choose_record(struct rbd_image *image, rados_omap_iter_t entries, st
         struct stored stored = {0};
 
         if (!value || !decode(value, length, &stored)) {
-            SPDK_WARNLOG("Ignoring the unreadable %s of image %s\n", key, image->spec.rbd_name);
-        } else if (is_ours(image, &stored)) {
+            SPDK_WARNLOG("Ignoring the unreadable %s of image %s\n", key, rbd->image.spec.rbd_name);
+        } else if (is_ours(rbd, &stored)) {
             /* Without PTPL, upstream stores registrations but not what follows. It never stores a generation. */
             bool complete = stored.record.ptpl || stored.record.generation;
 
@@ -196,19 +195,19 @@ static void choose_record(struct rbd_image *image, rados_omap_iter_t entries, st
     }
 }
 
-int reservations_load(struct rbd_image *image, struct reservation_record *record, struct job *job)
+int reservations_load(struct rbd_bdev *rbd, struct reservation_record *record, struct job *job)
 {
     rados_read_op_t op = rados_create_read_op();
     rados_omap_iter_t entries;
     char own_key[OWN_KEY_SIZE];
 
     *record = (struct reservation_record){0};
-    format_own_key(image, own_key);
+    format_own_key(rbd, own_key);
     rados_read_op_omap_get_vals_by_keys(op, (const char *[]){own_key, SHARED_KEY}, 2, &entries, NULL);
-    int rc = exit_if_fenced(rados_read_op_operate(op, image->pool, image->header_object, 0));
+    int rc = exit_if_fenced(rados_read_op_operate(op, rbd->image.pool, rbd->image.header_object, 0));
     if (rc >= 0)
-        choose_record(image, entries, record);
+        choose_record(rbd, entries, record);
     rados_omap_get_end(entries);
     rados_release_read_op(op);
-    return rc < 0 ? job_fail(job, rc, "Cannot read the reservations of image %s", image->spec.rbd_name) : 0;
+    return rc < 0 ? job_fail(job, rc, "Cannot read the reservations of image %s", rbd->image.spec.rbd_name) : 0;
 }

@@ -6,6 +6,7 @@
 
 #include "spdk/stdinc.h"
 #include "spdk/jsonrpc.h"
+#include "spdk/queue.h"
 
 #include "util/mailbox.h"
 
@@ -17,6 +18,7 @@ struct job {
     int rc;
     char message[512];
     struct letter letter;
+    STAILQ_ENTRY(job) entry; /* for whoever holds it back before it starts */
 };
 
 /* Call before SPDK pins the main thread to a core. */

@@ -11,12 +11,12 @@ import traceback
 from pathlib import Path
 
 from support.lab import Lab
+from support.sanitizers import IMAGES, add_sanitized_gateway, assert_no_findings
 
 from .faults import FAULTS
 from .rounds import SHAPE, WORKLOADS, Chaos, schedule
 
 EVIDENCE = Path("perf/results/chaos")
-FINDING = re.compile(r".*(Sanitizer|runtime error|Assertion .* failed).*")
 
 
 def some_of(known):
@@ -45,6 +45,7 @@ def parse():
     parser.add_argument("--set", type=setting, action="append", default=[], metavar="SECTION.KEY=VALUE")
     code = parser.add_mutually_exclusive_group()
     code.add_argument("--image", default="", metavar="STAGE", help="run the gateways from this image stage")
+    code.add_argument("--sanitizer", choices=IMAGES, help="run sanitized targets, on 8 reactors")
     code.add_argument("--release", default="", metavar="COMMIT", help="run the gateways of this commit")
     options = parser.parse_args()
     if not 1 <= options.first <= options.rounds:
@@ -57,7 +58,10 @@ def start_gateways(lab, options):
     code = {name: value for name in ("image", "release") if (value := getattr(options, name))}
     lab.reset(**SHAPE | {"gateways": 0})
     for _ in range(SHAPE["gateways"]):
-        lab.add_gateway(config, **code)
+        if options.sanitizer:
+            add_sanitized_gateway(lab, config, sanitizer=options.sanitizer)
+        else:
+            lab.add_gateway(config, **code)
 
 
 def print_totals(chaos):
@@ -78,10 +82,8 @@ def main():
             chaos = Chaos(lab, options.seed, options.workloads)
             for number, fault in itertools.islice(rounds, options.first - 1, options.rounds):
                 chaos.play(number, fault)
-            # The control plane replaces a target that a finding has ended, and hosts only see a failover.
             for gateway, start in earlier_logs.items():
-                finding = FINDING.search(gateway.logs()[start:])
-                assert not finding, f"{gateway}: {finding[0]}"
+                assert_no_findings(gateway, start)
         except Exception:
             traceback.print_exc()
             EVIDENCE.mkdir(parents=True, exist_ok=True)

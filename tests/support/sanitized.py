@@ -1,18 +1,24 @@
-"""A pytest plugin, for `-p support.sanitized`: gateways run a target built with ASan and UBSan."""
+"""A pytest plugin, for `-p support.sanitized --sanitizer NAME`: every gateway runs a sanitized target."""
 
 import functools
-import re
 
 import pytest
 
 from .lab import Lab
+from .sanitizers import IMAGES, add_sanitized_gateway, assert_no_findings
 
-Lab.add_gateway = functools.partialmethod(Lab.add_gateway, image="gateway-sanitized")
+
+def pytest_addoption(parser):
+    parser.addoption("--sanitizer", choices=IMAGES, default="address")
+
+
+def pytest_configure(config):
+    Lab.add_gateway = functools.partialmethod(add_sanitized_gateway, sanitizer=config.getoption("sanitizer"))
 
 
 @pytest.fixture(autouse=True)
 def no_findings(lab):
-    """A finding ends the target, which a test that does no more I/O would not notice."""
+    earlier_logs = {gateway: len(gateway.logs()) for gateway in lab.gateways}
     yield
     for gateway in lab.gateways:
-        assert not re.search("AddressSanitizer|runtime error", gateway.logs()), gateway.logs()[-8000:]
+        assert_no_findings(gateway, earlier_logs.get(gateway, 0))

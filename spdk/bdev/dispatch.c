@@ -1,0 +1,113 @@
+#include "bdev/dispatch.h"
+
+#include "spdk/likely.h"
+
+#include "rbd/engine.h"
+
+/* librbd starts a request for every object of a range at once, so a long range goes in pieces. */
+#define ZEROING_STRIPES 32
+/* EROFS has other causes than the lock, such as a demoted mirror, which no number of attempts would cure. */
+#define MAX_LOCK_ATTEMPTS 100
+
+static void send_to_librbd(struct rbd_io *io);
+
+static struct rbd_io *io_of(struct rbd_request *request)
+{
+    return SPDK_CONTAINEROF(request, struct rbd_io, request);
+}
+
+static void librbd_done(struct rbd_request *request)
+{
+    struct rbd_io *io = io_of(request);
+
+    if (io->lane->direct && rbd_changes_data(request->operation))
+        direct_after_change(io->lane->direct, request, io->change_stamp);
+    if (request->operation == RBD_ZERO && request->result == 0 &&
+        request->offset + request->length < io->claim.changed.end) {
+        request->offset += request->length;
+        io->lock_attempts = 0;
+        send_to_librbd(io);
+    } else {
+        io->dispatched(io, request->result);
+    }
+}
+
+static void lock_awaited(struct rbd_request *request)
+{
+    if (request->result < 0)
+        io_of(request)->dispatched(io_of(request), request->result);
+    else
+        send_to_librbd(io_of(request));
+}
+
+static void librbd_answered(struct rbd_request *request)
+{
+    struct rbd_io *io = io_of(request);
+    struct direct_lane *direct = io->lane->direct;
+
+    if (direct && spdk_unlikely(request->result == -EROFS) && io->lock_attempts++ < MAX_LOCK_ATTEMPTS) {
+        request->done = lock_awaited;
+        if (direct_await_lock(direct, request))
+            return;
+    }
+    request->done = librbd_done;
+    if (!direct || !rbd_changes_data(request->operation) || !direct_await_barrier(direct, request))
+        librbd_done(request);
+}
+
+static void send_to_librbd(struct rbd_io *io)
+{
+    struct rbd_request *request = &io->request;
+    struct rbd_bdev *rbd = io->lane->rbd;
+
+    if (!rbd->admission.serving)
+        return io->dispatched(io, -EWITHDRAWN);
+    if (request->operation == RBD_ZERO) {
+        uint64_t piece = rbd->image.stripe_unit * ZEROING_STRIPES;
+
+        request->length = spdk_min(io->claim.changed.end - request->offset, piece - request->offset % piece);
+    }
+    if (io->lane->direct && rbd_changes_data(request->operation))
+        io->change_stamp = direct_before_change(io->lane->direct, request);
+    request->done = librbd_answered;
+    LIBRBD_ENGINE.submit(&rbd->image, request);
+}
+
+static void fall_back(struct rbd_io *io, enum reason reason)
+{
+    if (reason == REASON_WITHDRAWN)
+        return io->dispatched(io, -EWITHDRAWN);
+    rbd_bdev_count(io->lane->rbd, reason);
+    counter_add(&io->lane->counters.librbd_ios, 1);
+    io->lock_attempts = 0;
+    send_to_librbd(io);
+}
+
+static void direct_answered(struct rbd_request *request)
+{
+    struct rbd_io *io = io_of(request);
+
+    if (spdk_unlikely(request->resent))
+        rbd_bdev_count(io->lane->rbd, REASON_RESENT);
+    if (spdk_unlikely(request->declined))
+        return fall_back(io, request->declined);
+    counter_add(&io->lane->counters.direct_ios, 1);
+    io->dispatched(io, request->result);
+}
+
+void dispatch(struct rbd_io *io, void (*done)(struct rbd_io *io, int result))
+{
+    io->dispatched = done;
+    io->request.done = direct_answered;
+    enum reason declined =
+        io->lane->direct ? DIRECT_ENGINE.submit(io->lane->direct, &io->request) : REASON_IMAGE_EXCLUDED;
+    if (declined)
+        fall_back(io, declined);
+}
+
+void dispatch_recall(struct lane *lane)
+{
+    if (lane->direct)
+        DIRECT_ENGINE.recall(lane->direct);
+    LIBRBD_ENGINE.recall(&lane->rbd->image);
+}

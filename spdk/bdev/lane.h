@@ -1,0 +1,80 @@
+/* A bdev's part of one reactor, and the commands on it. All of these belong to that reactor. */
+#pragma once
+
+#include "bdev/rbd_bdev.h"
+#include "util/alarm.h"
+
+/* The driver's part of a struct spdk_bdev_io. */
+struct rbd_io {
+    struct lane *lane;
+    struct claim claim;
+    enum {
+        WAITS_FOR_NOTHING,
+        WAITS_FOR_TURN,
+        WAITS_FOR_RELEASE, /* of the holds */
+        WAITS_FOR_LIMIT,
+        WAITS_FOR_PROOF, /* of its answer: the lease, or the image's presence */
+    } waits;
+    TAILQ_ENTRY(rbd_io) entry;
+    uint64_t start_ns; /* that it has booked under the limits */
+
+    /* dispatch.c's. */
+    void (*dispatched)(struct rbd_io *io, int result);
+    uint64_t change_stamp;
+    uint8_t lock_attempts;
+    struct rbd_request request;
+};
+
+TAILQ_HEAD(rbd_io_list, rbd_io);
+
+/* Shared by all bdevs, so that descriptors do not follow images. */
+struct reactor {
+    struct mailbox *mailbox;
+    struct alarm *alarm;
+    struct rbd_io_list awaiting_proof;
+    LIST_HEAD(, lane) throttled_lanes;
+};
+
+/* Lives in the caller's memory until `done` is called. */
+struct drain {
+    void (*done)(struct drain *drain);
+    struct spdk_io_channel_iter *iterator;
+    SLIST_ENTRY(drain) entry;
+};
+
+struct lane {
+    struct rbd_bdev *rbd;
+    struct spdk_thread *owner;
+    struct reactor *reactor;
+    struct direct_lane *direct; /* NULL if the image can never go direct */
+    uint32_t admitted;          /* and not yet answered */
+    struct rbd_io_list waiting; /* for their turn or for a release */
+    struct rbd_io_list throttled[DIRECTION_COUNT];
+    bool is_throttled;
+    SLIST_HEAD(, drain) drains;
+    struct rbd_counters counters;
+    LIST_ENTRY(lane) entry, throttled_entry;
+};
+
+/* Cheaper than an atomic addition, and enough for a counter with one writer. */
+static inline void counter_add(_Atomic uint64_t *counter, int64_t amount)
+{
+    atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + amount, memory_order_relaxed);
+}
+
+/* App thread. Each reactor's alarm calls `on_alarm` with its struct reactor. */
+void lanes_init(void (*on_alarm)(void *reactor));
+void lanes_fini(void);
+
+/* App thread. A bdev's `lanes` field names its io_device. */
+void lanes_open(struct rbd_bdev *rbd);
+void lanes_close(struct rbd_bdev *rbd, void (*done)(void *lanes));
+void lanes_sum_counters(struct rbd_bdev *rbd, struct rbd_counters *sum);
+
+/* Calls `visit` on each lane's reactor. */
+void lanes_visit(struct rbd_bdev *rbd, void (*visit)(struct lane *lane));
+
+/* Stop new commands first. Calls back on the calling SPDK thread once each lane has been without any. */
+void lanes_wait_until_empty(struct rbd_bdev *rbd, struct drain *drain);
+
+void lane_note_answer(struct lane *lane);

@@ -1,0 +1,47 @@
+#include "bdev/limits.h"
+
+#include "spdk/util.h"
+
+#include "util/clock.h"
+
+void limits_set(struct limits *limits, const uint64_t per_second[LIMIT_COUNT], uint64_t burst_ns)
+{
+    bool any = false;
+
+    for (int i = 0; i < LIMIT_COUNT; i++) {
+        limits->per_second[i] = per_second[i];
+        any |= per_second[i] > 0;
+    }
+    limits->burst_ns = burst_ns;
+    limits->any = any;
+}
+
+static uint64_t book(struct limits *limits, enum limit limit, uint64_t amount, uint64_t earliest_ns)
+{
+    uint64_t per_second = limits->per_second[limit], booked_until_ns = limits->booked_until_ns[limit], start_ns;
+
+    if (per_second == 0)
+        return 0;
+    uint64_t slice_ns = (unsigned __int128)amount * NS_PER_SEC / per_second;
+    do {
+        start_ns = spdk_max(booked_until_ns, earliest_ns);
+    } while (!atomic_compare_exchange_weak(&limits->booked_until_ns[limit], &booked_until_ns, start_ns + slice_ns));
+    return start_ns;
+}
+
+uint64_t limits_book(struct limits *limits, enum direction direction, uint64_t bytes, uint64_t now)
+{
+    uint64_t burst_ns = limits->burst_ns, earliest_ns = now - spdk_min(burst_ns, now);
+    uint64_t by_commands = book(limits, LIMIT_COMMANDS, 1, earliest_ns);
+    uint64_t by_bytes = book(limits, LIMIT_BYTES, bytes, earliest_ns);
+    uint64_t by_direction =
+        book(limits, direction == DIRECTION_READ ? LIMIT_READ_BYTES : LIMIT_WRITTEN_BYTES, bytes, earliest_ns);
+
+    return spdk_max(by_commands, spdk_max(by_bytes, by_direction));
+}
+
+void limits_cancel_bookings(struct limits *limits, uint64_t now)
+{
+    for (int i = 0; i < LIMIT_COUNT; i++)
+        limits->booked_until_ns[i] = now;
+}

@@ -1,0 +1,223 @@
+/* Carries a request out through librbd, in one step or several. */
+#include "rbd/engine.h"
+
+#include "spdk/likely.h"
+#include "spdk/util.h"
+
+#include "rbd/fenced.h"
+#include "rbd/presence.h"
+#include "util/span.h"
+
+/* No request is finer than this, so neither is its share of a missing object. */
+#define SECTOR_BYTES 512
+
+struct progress {
+    struct rbd_image *image;
+    enum {
+        STEP_MAIN,
+        STEP_WRITE_COPY,
+        STEP_FLUSH
+    } step;
+    ssize_t step_result;
+    struct iovec scratch; /* what a compare or a copy has read */
+};
+
+_Static_assert(sizeof(struct progress) <= ENGINE_STATE_BYTES, "it is kept in the request");
+
+static void start_step(struct rbd_request *request);
+
+static struct progress *progress_of(struct rbd_request *request)
+{
+    return (struct progress *)request->engine_state;
+}
+
+static bool step_reads(struct rbd_request *request)
+{
+    return progress_of(request)->step == STEP_MAIN &&
+           (request->operation == RBD_READ || request->operation == RBD_COMPARE || request->operation == RBD_COPY);
+}
+
+static bool matches(const uint8_t *bytes, struct span expected)
+{
+    while (expected.length) {
+        struct iovec piece = span_take(&expected, SIZE_MAX);
+
+        if (memcmp(bytes, piece.iov_base, piece.iov_len) != 0)
+            return false;
+        bytes += piece.iov_len;
+    }
+    return true;
+}
+
+static bool has_zero_sector(struct span data)
+{
+    static const uint8_t ZEROS[SECTOR_BYTES];
+
+    for (; data.length; data.offset += SECTOR_BYTES, data.length -= SECTOR_BYTES) {
+        while (data.offset >= data.iov->iov_len)
+            data.offset -= data.iov++->iov_len;
+        if (matches(ZEROS, (struct span){data.iov, data.offset, SECTOR_BYTES}))
+            return true;
+    }
+    return false;
+}
+
+static void conclude(struct rbd_request *request, int result)
+{
+    free(progress_of(request)->scratch.iov_base);
+    request->result = result;
+    /* Only a plain write is sure to have been through an OSD. */
+    request->needs_lease = request->operation != RBD_WRITE || result < 0;
+    request->done(request);
+}
+
+static void go_on_to(struct rbd_request *request, typeof(progress_of(request)->step) step)
+{
+    progress_of(request)->step = step;
+    start_step(request);
+}
+
+static void read_done(struct rbd_request *request)
+{
+    struct progress *progress = progress_of(request);
+
+    /* A read comes back short only from beyond the end of an image that has shrunk. */
+    if ((uint64_t)progress->step_result != request->length)
+        return conclude(request, -ERANGE);
+    if (request->operation == RBD_COPY)
+        return go_on_to(request, STEP_WRITE_COPY);
+    bool differs = request->operation == RBD_COMPARE &&
+                   !matches(progress->scratch.iov_base, (struct span){request->expected.iovs, 0, request->length});
+    conclude(request, differs ? -EILSEQ : 0);
+}
+
+static void step_done(struct letter *letter)
+{
+    struct rbd_request *request = SPDK_CONTAINEROF(letter, struct rbd_request, letter);
+    struct progress *progress = progress_of(request);
+
+    if (spdk_unlikely(progress->step_result < 0))
+        conclude(request, progress->step_result);
+    else if (step_reads(request))
+        read_done(request);
+    else if (spdk_unlikely(progress->image->cache_forced) && progress->step != STEP_FLUSH)
+        go_on_to(request, STEP_FLUSH);
+    else
+        conclude(request, 0);
+}
+
+/* librbd does not say where its zeros came from. A miscompare may be with such zeros too. */
+static bool may_stem_from_absence(struct rbd_request *request)
+{
+    struct progress *progress = progress_of(request);
+    const struct iovec *read = request->operation == RBD_READ ? request->data.iovs : &progress->scratch;
+
+    if (step_reads(request) && (uint64_t)progress->step_result == request->length)
+        return has_zero_sector((struct span){read, 0, request->length});
+    return progress->step_result == -EILSEQ;
+}
+
+static void check_pools(rados_completion_t unused, void *arg)
+{
+    struct rbd_request *request = arg;
+
+    if (!presence_check_pools(progress_of(request)->image))
+        request->needs_presence = true;
+    mailbox_post(request->home, &request->letter);
+}
+
+/*
+ * librados fails a request for a deleted pool while it holds the lock of its OSD map, and librbd calls us from there.
+ * A flush with nothing to wait for is a way to be called again on the same thread, as soon as that call has returned.
+ */
+static void check_pools_next(struct rbd_request *request)
+{
+    rados_completion_t completion;
+
+    rados_aio_create_completion2(request, check_pools, &completion);
+    rados_aio_flush_async(progress_of(request)->image->pool, completion);
+    rados_aio_release(completion);
+}
+
+/* On a thread of librbd's, which calls only once the messenger has let go of a write's buffers. */
+static void on_completion(rbd_completion_t completion, void *arg)
+{
+    struct rbd_request *request = arg;
+    struct progress *progress = progress_of(request);
+
+    progress->step_result = exit_if_fenced(rbd_aio_get_return_value(completion));
+    rbd_aio_release(completion);
+    request->needs_presence |= may_stem_from_absence(request);
+    /* For a deleted pool, librbd reports zeros, a write's success, or an error that misleads. */
+    if (request->needs_presence || rbd_changes_data(request->operation) || progress->step_result < 0)
+        check_pools_next(request);
+    else
+        mailbox_post(request->home, &request->letter);
+}
+
+static int read_into_scratch(struct rbd_request *request, uint64_t offset, rbd_completion_t completion)
+{
+    struct progress *progress = progress_of(request);
+
+    progress->scratch = (struct iovec){malloc(request->length), request->length};
+    if (!progress->scratch.iov_base)
+        return -ENOMEM;
+    return rbd_aio_read(progress->image->handle, offset, request->length, progress->scratch.iov_base, completion);
+}
+
+static int call_librbd(struct rbd_request *request, rbd_completion_t completion)
+{
+    struct progress *progress = progress_of(request);
+    rbd_image_t image = progress->image->handle;
+    struct rbd_buffers data = request->data, expected = request->expected;
+    uint64_t offset = request->offset;
+
+    if (progress->step == STEP_FLUSH)
+        return rbd_aio_flush(image, completion);
+    if (progress->step == STEP_WRITE_COPY)
+        return rbd_aio_write(image, offset, request->length, progress->scratch.iov_base, completion);
+    switch (request->operation) {
+    case RBD_READ:
+        return rbd_aio_readv(image, data.iovs, data.count, offset, completion);
+    case RBD_WRITE:
+        return rbd_aio_writev(image, data.iovs, data.count, offset, completion);
+    case RBD_ZERO: /* not rbd_aio_discard(), which skips small pieces: we promise zeros */
+        return rbd_aio_write_zeroes(image, offset, request->length, completion, 0, 0);
+    case RBD_COMPARE_AND_WRITE:
+        return rbd_aio_compare_and_writev(image, offset, expected.iovs, expected.count, data.iovs, data.count,
+                                          completion, NULL, 0);
+    case RBD_COMPARE:
+        return read_into_scratch(request, offset, completion);
+    case RBD_COPY:
+        return read_into_scratch(request, request->source_offset, completion);
+    }
+    return -ENOTSUP;
+}
+
+static void start_step(struct rbd_request *request)
+{
+    rbd_completion_t completion;
+
+    request->letter.deliver = step_done;
+    rbd_aio_create_completion(request, on_completion, &completion);
+    int rc = call_librbd(request, completion);
+    if (spdk_unlikely(rc < 0)) {
+        rbd_aio_release(completion);
+        progress_of(request)->step_result = rc;
+        mailbox_post(request->home, &request->letter);
+    }
+}
+
+static enum reason submit(void *image, struct rbd_request *request)
+{
+    *progress_of(request) = (struct progress){image, STEP_MAIN};
+    start_step(request);
+    return REASON_NONE;
+}
+
+static void recall(void *image)
+{
+    /* librbd has every request at once, and cannot give one back. */
+}
+
+const struct rbd_engine LIBRBD_ENGINE = {submit, recall};

@@ -1,0 +1,168 @@
+#include "rbd/open.h"
+
+#include "rbd/fenced.h"
+#include "rbd/presence.h"
+#include "rbd/watch.h"
+#include "util/rpc.h"
+
+#define NO_UPDATE_WATCH UINT64_MAX
+
+static void wipe_passphrases(struct rbd_encryption *encryption)
+{
+    for (size_t i = 0; i < MAX_ENCRYPTION_LAYERS; i++) {
+        free_secret(encryption->layers[i].passphrase);
+        encryption->layers[i].passphrase = NULL;
+    }
+}
+
+void rbd_image_spec_free(struct rbd_image_spec *spec)
+{
+    free(spec->cluster_name);
+    free(spec->pool_name);
+    free(spec->namespace_name);
+    free(spec->rbd_name);
+    free(spec->image_id);
+    wipe_passphrases(&spec->encryption);
+}
+
+static int load_encryption(struct rbd_image *image)
+{
+    const struct rbd_encryption *encryption = &image->spec.encryption;
+    rbd_encryption_spec_t specs[MAX_ENCRYPTION_LAYERS];
+    rbd_encryption_luks1_format_options_t luks1[MAX_ENCRYPTION_LAYERS];
+    rbd_encryption_luks2_format_options_t luks2[MAX_ENCRYPTION_LAYERS];
+
+    for (size_t i = 0; i < encryption->count; i++) {
+        const struct rbd_encryption_layer *layer = &encryption->layers[i];
+        size_t length = strlen(layer->passphrase);
+
+        if (layer->format == RBD_ENCRYPTION_FORMAT_LUKS1) {
+            luks1[i] = (typeof(luks1[i])){.passphrase = layer->passphrase, .passphrase_size = length};
+            specs[i] = (rbd_encryption_spec_t){layer->format, &luks1[i], sizeof(luks1[i])};
+        } else {
+            luks2[i] = (typeof(luks2[i])){.passphrase = layer->passphrase, .passphrase_size = length};
+            specs[i] = (rbd_encryption_spec_t){layer->format, &luks2[i], sizeof(luks2[i])};
+        }
+    }
+    return encryption->count ? rbd_encryption_load2(image->handle, specs, encryption->count) : 0;
+}
+
+static bool option_is(const rbd_config_option_t *options, int count, const char *name, const char *value)
+{
+    for (int i = 0; i < count; i++) {
+        if (strcmp(options[i].name, name) == 0)
+            return strcasecmp(options[i].value, value) == 0;
+    }
+    return false;
+}
+
+static int check_caches(struct rbd_image *image, struct job *job)
+{
+    rbd_config_option_t options[256];
+    int count = SPDK_COUNTOF(options);
+    int rc = rbd_config_image_list(image->handle, options, &count);
+
+    if (rc < 0)
+        return job_fail(job, rc, "Cannot read the settings of image %s", image->spec.rbd_name);
+    image->cache_forced = !option_is(options, count, "rbd_cache", "false");
+    bool local_log = !option_is(options, count, "rbd_persistent_cache_mode", "disabled");
+    rbd_config_image_list_cleanup(options, count);
+    /* Not even a flush takes that cache's writes to the OSDs. */
+    if (local_log)
+        return job_fail(job, -ENOTSUP, "Image %s has rbd_persistent_cache_mode set, so a failover would lose writes",
+                        image->spec.rbd_name);
+    return 0;
+}
+
+static int read_layout(struct rbd_image *image)
+{
+    uint64_t size;
+    uint8_t old_format;
+    int rc;
+
+    if ((rc = rbd_get_old_format(image->handle, &old_format)) < 0 || (rc = rbd_get_size(image->handle, &size)) < 0 ||
+        (rc = rbd_get_stripe_unit(image->handle, &image->stripe_unit)) < 0)
+        return rc;
+    image->size_bytes = size;
+    if (old_format)
+        snprintf(image->header_object, sizeof(image->header_object), "%s.rbd", image->spec.rbd_name);
+    else if ((rc = rbd_get_id(image->handle, image->id, sizeof(image->id))) == 0)
+        snprintf(image->header_object, sizeof(image->header_object), "rbd_header.%s", image->id);
+    return rc;
+}
+
+static void on_update(void *arg)
+{
+    struct rbd_image *image = arg;
+
+    image->header_changed(image);
+}
+
+static int prepare(struct rbd_image *image, struct job *job)
+{
+    const char *name = image->spec.rbd_name;
+    int rc = check_caches(image, job);
+
+    if (rc < 0)
+        return rc;
+    if ((rc = load_encryption(image)) < 0)
+        return job_fail(job, rc, "Cannot unlock image %s with the given formats and passphrases", name);
+    if ((rc = rbd_update_watch(image->handle, &image->update_watch, on_update, image)) < 0)
+        return job_fail(job, rc, "Cannot watch image %s", name);
+    if ((rc = read_layout(image)) < 0)
+        return job_fail(job, rc, "Cannot read the layout of image %s", name);
+    if ((rc = header_watch_create(image)) < 0 || (rc = presence_create(image)) < 0)
+        return job_fail(job, rc, "Cannot open the pools of image %s", name);
+    return 0;
+}
+
+static int open_handle(struct rbd_image *image)
+{
+    const struct rbd_image_spec *spec = &image->spec;
+
+    /* Also for a read-only namespace: an image that is opened read-only never learns of a resize or a flatten. */
+    if (spec->image_id && spec->image_id[0])
+        return rbd_open_by_id(image->pool, spec->image_id, &image->handle, NULL);
+    return rbd_open(image->pool, spec->rbd_name, &image->handle, NULL);
+}
+
+int rbd_image_open(struct rbd_image *image, struct job *job)
+{
+    const struct rbd_image_spec *spec = &image->spec;
+    int rc = spec->pool_id == POOL_BY_NAME ? rados_ioctx_create(image->client->rados, spec->pool_name, &image->pool)
+                                           : rados_ioctx_create2(image->client->rados, spec->pool_id, &image->pool);
+
+    if (rc < 0)
+        return job_fail(job, exit_if_fenced(rc), "Cannot open pool %s", spec->pool_name);
+    rados_ioctx_set_namespace(image->pool, spec->namespace_name);
+    image->update_watch = NO_UPDATE_WATCH;
+    if ((rc = open_handle(image)) < 0) {
+        job_fail(job, rc, "Cannot open image %s/%s", spec->pool_name, spec->rbd_name);
+        rados_ioctx_destroy(image->pool);
+    } else if ((rc = prepare(image, job)) < 0) {
+        rbd_image_close(image);
+    }
+    wipe_passphrases(&image->spec.encryption);
+    return exit_if_fenced(rc);
+}
+
+int rbd_image_read_size(struct rbd_image *image, struct job *job)
+{
+    uint64_t size;
+    int rc = exit_if_fenced(rbd_get_size(image->handle, &size));
+
+    if (rc < 0)
+        return job_fail(job, rc, "Cannot read the header of image %s/%s", image->spec.pool_name, image->spec.rbd_name);
+    image->size_bytes = size;
+    return 0;
+}
+
+void rbd_image_close(struct rbd_image *image)
+{
+    if (image->update_watch != NO_UPDATE_WATCH)
+        rbd_update_unwatch(image->handle, image->update_watch);
+    header_watch_destroy(image);
+    rbd_close(image->handle);
+    presence_destroy(image);
+    rados_ioctx_destroy(image->pool);
+}

@@ -1,0 +1,65 @@
+/* What both engines take: one operation on one range of an image. */
+#pragma once
+
+#include "spdk/stdinc.h"
+#include "spdk/queue.h"
+
+#include "util/mailbox.h"
+#include "util/reason.h"
+
+#define ENGINE_STATE_BYTES 448
+#define EWITHDRAWN EREMCHG /* this gateway does not serve the image */
+
+enum rbd_operation {
+    RBD_READ,
+    RBD_COMPARE, /* -EILSEQ if the image differs from `expected` */
+    RBD_WRITE,
+    RBD_COMPARE_AND_WRITE,
+    RBD_ZERO,
+    RBD_COPY,
+};
+
+struct rbd_buffers {
+    const struct iovec *iovs;
+    int count;
+};
+
+/* It belongs to its reactor, or to the one thread that the reactor has passed it to. */
+struct rbd_request {
+    enum rbd_operation operation;
+    uint64_t offset, length, source_offset; /* bytes */
+    struct rbd_buffers data, expected;
+    const uint32_t *data_crc; /* of a write, if it is known already */
+    void (*done)(struct rbd_request *request);
+    struct mailbox *home; /* of its reactor, where `done` is called */
+
+    /* The outcome. */
+    int result;           /* 0 or -errno */
+    enum reason declined; /* the engine gave up, and none of its attempts can still take effect */
+    bool resent;
+    bool needs_lease;    /* the answer may not have come from an OSD: see lease.h */
+    bool needs_presence; /* the answer would be the same if the image were gone: see presence.h */
+
+    /* For whoever has it now. */
+    struct letter letter;
+    STAILQ_ENTRY(rbd_request) entry;
+    _Alignas(8) uint8_t engine_state[ENGINE_STATE_BYTES];
+};
+
+STAILQ_HEAD(rbd_request_queue, rbd_request);
+
+/* `context` is what the engine's header names. Both run on the request's reactor. */
+struct rbd_engine {
+    /* Takes the request, or returns why not. */
+    enum reason (*submit)(void *context, struct rbd_request *request);
+    /* Declines what it has taken and not yet passed on. */
+    void (*recall)(void *context);
+};
+
+static inline bool rbd_changes_data(enum rbd_operation operation)
+{
+    return operation != RBD_READ && operation != RBD_COMPARE;
+}
+
+/* Any thread. Calls `done` on the request's reactor. */
+void rbd_request_send_home(struct rbd_request *request);
