@@ -25,7 +25,13 @@ from control.model.state import State
 from control.target import network
 
 _SCRAPE_WAIT_SEC = 8
-_TARGET_CALLS = ("bdev_rbd_get_images", "bdev_get_iostat", "bdev_rbd_get_latency", "thread_get_stats")
+_TARGET_CALLS = (
+    "bdev_rbd_get_images",
+    "bdev_get_iostat",
+    "bdev_rbd_get_latency",
+    "thread_get_stats",
+    "gateway_get_osd_events",
+)
 # The kinds of problem whose object's name never holds a host's NQN.
 _PUBLIC_PROBLEMS = {"gateway", "group", "fence", "subsystem", "namespace", "listener", "discovery"}
 _HELP = {
@@ -39,6 +45,9 @@ _HELP = {
     "bdev_read_seconds_total": "The sum of all reads' latencies",
     "bdev_write_seconds_total": "The sum of all writes' latencies",
     "bdev_ios_total": "Requests by the path that they took to Ceph",
+    "bdev_fallbacks_total": "Requests that took librbd instead of the direct path, by reason",
+    "bdev_failures_total": "Commands that were refused or failed, and writes that were resent, by reason",
+    "osd_connection_events_total": "Direct connections to OSDs that were lost or not made, by reason",
     "bdev_serving": "1 if this gateway serves the namespace",
     "bdev_latency_seconds": "Latency between the target and Ceph",
     "reactor_seconds_total": "Time that each poll group was busy or idle",
@@ -208,6 +217,9 @@ def _add_bdevs(families: _Families, readings: _Readings, pools: list[str]) -> No
         families.add("bdev_serving", facts["serving"], bdev_name=name)
         for path in ("direct", "librbd"):
             families.add("bdev_ios_total", facts[f"{path}_ios"], bdev_name=name, path=path)
+        for kind in ("fallbacks", "failures"):
+            for reason, count in facts[kind].items():
+                families.add(f"bdev_{kind}_total", count, bdev_name=name, reason=reason)
     histograms = {entry["name"]: entry for entry in latency["images"]}
     bounds = [*(bound / 1e6 for bound in latency["bounds_us"]), "+Inf"]
     for counters in iostat["bdevs"]:
@@ -234,6 +246,8 @@ def _add_target(families: _Families, readings: _Readings) -> None:
         if "poll" in thread["name"]:
             for mode in ("busy", "idle"):
                 families.add("reactor_seconds_total", thread[mode] / stats["tick_rate"], name=thread["name"], mode=mode)
+    for reason, count in readings.answers["gateway_get_osd_events"].items():
+        families.add("osd_connection_events_total", count, reason=reason)
     for method, seconds in readings.seconds.items():
         families.add("rpc_method_seconds", seconds, method=method)
 

@@ -13,7 +13,7 @@ from control.api.proto import nic_pb2 as pb
 from control.api.registry import Registry
 from control.model import names
 from control.model.errors import GatewayError, require
-from control.nic import health, records
+from control.nic import health, images, records
 from control.nic.agent import Agent, Remote, Request
 from control.nic.health import Health
 from control.nic.records import Access, FrontEnd, Limits, Path, Volume
@@ -164,7 +164,31 @@ async def _gather_metrics(agent: Agent) -> list[Metric]:
             stats = statistics.get((agent.volumes.paths(found.volume), found.disk["name"]), {})
             for key in counters.keys() & stats.keys():
                 counters[key].add_metric([name], stats[key] / (stats["tick_rate"] if "ticks" in key else 1))
-    return [running, states, sizes, paths, *counters.values()]
+    return [running, states, sizes, paths, *counters.values(), *await _count_reasons(agent)]
+
+
+async def _count_reasons(agent: Agent) -> list[Metric]:
+    """For `--rbd` volumes, as a gateway does for its namespaces."""
+
+    def counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
+        return CounterMetricFamily(f"ceph_nvmeof_nic_{name}", f"{text}, by reason", labels=[*labels, "reason"])
+
+    events = counter("osd_connection_events", "Direct connections to OSDs that were lost or not made")
+    by_kind = {
+        "fallbacks": counter("volume_fallbacks", "Requests that took librbd instead of the direct path", "volume"),
+        "failures": counter("volume_failures", "Commands that failed, and writes that were resent", "volume"),
+    }
+    volumes = {images.bdev_name(each): each.name for each in agent.store.card.volumes.values() if each.image}
+    # SPDK may be down, or be an earlier release's, which lacks the first call and the counts.
+    with contextlib.suppress(GatewayError):
+        for reason, count in (await agent.own.call("gateway_get_osd_events")).items():
+            events.add_metric([reason], count)
+        for facts in await agent.own.call("bdev_rbd_get_images"):
+            if name := volumes.get(facts["name"]):
+                for kind, family in by_kind.items():
+                    for reason, count in facts[kind].items():
+                        family.add_metric([name, reason], count)
+    return [*by_kind.values(), events]
 
 
 def serve_metrics(agent: Agent, callers: Callers) -> None:

@@ -31,6 +31,7 @@ from control.model.records import (
 from control.model.roster import Roster
 
 _DRAIN_WAIT_SEC = 30
+_DATA_PATH_FIELDS = ("serving", "direct", "direct_ios", "librbd_ios", "fallbacks", "failures")
 _KEY_FIELDS = ("psk", "dhchap_key", "dhchap_ctrlr_key")
 
 
@@ -116,7 +117,7 @@ async def list_data_paths(node: Node, request: pb.list_data_paths_req) -> pb.dat
     reply = pb.data_paths()
     for namespace in namespaces:
         facts = known.get(namespace.bdev_name, {"direct_reason": "the image is not open"})
-        counts = {name: facts.get(name) for name in ("serving", "direct", "direct_ios", "librbd_ios")}
+        counts = {name: facts.get(name) for name in _DATA_PATH_FIELDS}
         reply.namespaces.add(
             subsystem_nqn=namespace.subsystem_nqn, nsid=namespace.nsid, reason=facts["direct_reason"], **counts
         )

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -279,6 +279,11 @@ def namespace_statistics(out: Output, args: Namespace, reply: Any) -> None:
     out.table(title, columns, reply.namespaces, "No namespaces found")
 
 
+def _by_reason(counts: Mapping[str, int]) -> str:
+    """A line for each, the commonest first."""
+    return "\n".join(f"{reason}: {counts[reason]}" for reason in sorted(counts, key=lambda each: (-counts[each], each)))
+
+
 def data_paths(out: Output, args: Namespace, reply: Any) -> None:
     columns = [
         Column("NQN", "subsystem_nqn"),
@@ -288,6 +293,8 @@ def data_paths(out: Output, args: Namespace, reply: Any) -> None:
         Column("Direct\nI/Os", "direct_ios"),
         Column("librbd\nI/Os", "librbd_ios"),
         Column("Why not direct", "reason"),
+        Column("Fallbacks", lambda row: _by_reason(row.fallbacks)),
+        Column("Failures", lambda row: _by_reason(row.failures)),
     ]
     out.table(f"This gateway's data paths in {_scope(args)}", columns, reply.namespaces, "No namespaces")
 
