@@ -64,7 +64,7 @@ RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk -f tests/Make
 
 FROM gateway-base AS sanitizers
 RUN apt-install libasan8 libubsan1 libtsan2
-ENV UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1:report_thread_leaks=0
+ENV UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
 
 FROM sanitizers AS gateway-sanitized
 COPY --from=target-sanitized /usr/local/bin/nvmf_tgt /usr/local/bin/

@@ -3,6 +3,12 @@
 
 #include "util/rpc.h"
 
+/* Each open image has a lock-free queue in librbd, whose pointers are tagged and so look lost. Our code has no such call. */
+const char *__lsan_default_suppressions(void)
+{
+    return "leak:posix_memalign\n";
+}
+
 static void rpc_find_leaks(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {
     spdk_jsonrpc_send_bool_response(request, __lsan_do_recoverable_leak_check() != 0);

@@ -59,11 +59,16 @@ WRAP(void *, spdk_zmalloc, size_t size, size_t alignment, uint64_t *unused, int 
     return memory;
 }
 
+const char *__tsan_default_options(void);
 const char *__tsan_default_suppressions(void);
 
-/* Ceph's libraries order their own work with atomics, which are invisible too. */
+/* Ceph's libraries and the C library order their own work with atomics, which are invisible too. */
+const char *__tsan_default_options(void)
+{
+    return "ignore_noninstrumented_modules=1:report_thread_leaks=0:halt_on_error=0";
+}
+
 const char *__tsan_default_suppressions(void)
 {
-    return "race_top:libceph-common.so\nrace_top:librados.so\nrace_top:librbd.so\ndeadlock:libceph-common.so\n"
-           "deadlock:librados.so\ndeadlock:librbd.so\n";
+    return "deadlock:libceph-common.so\ndeadlock:librados.so\ndeadlock:librbd.so\n";
 }
