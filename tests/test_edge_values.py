@@ -155,3 +155,17 @@ def test_admin_commands(scene, seed, rounds):
         assert SECRET not in completion.data
         for each in queues:  # A command may have started their timers.
             each.execute(Command(Admin.KEEP_ALIVE)).check()
+
+
+def test_a_burst_of_empty_ranges(scene):
+    """There are more ranges than SPDK has requests or messages for. Only each command's last one has a block."""
+    host, queues, depth = scene.host(io_queues=8), range(1, 9), 127
+    host.write(scene.nsid, 0, b"x" * 512 * len(queues) * depth)
+    commands = [host.deallocate_command(scene.nsid, *[(0, 0)] * 255, (lba, 1)) for lba in range(len(queues) * depth)]
+    scene.gateway.pause()
+    try:
+        futures = [future for each in queues for future in host.queues[each].submit(*commands[each - 1 :: len(queues)])]
+    finally:
+        scene.gateway.resume()
+    assert {future.result(60).status for future in futures} == {Status.SUCCESS}
+    assert scene.lab.image_bytes(scene.export.image) == bytes(scene.size)
