@@ -27,7 +27,8 @@ MESSENGER = [
     "ms_async_rdma_polling_us = 0",
 ]
 HOST = """
-import os, sys, time, vhost
+import os, sys, time
+from support import vhost
 disks, data = [vhost.VirtioDisk(f"/run/nvmeof-nic/disks/{name}") for name in sys.argv[1:]], open("data", "rb").read()
 for disk in disks:
     disk.write(0, data, cuts=[100])
@@ -99,7 +100,7 @@ def test_the_agent_reads_and_writes_over_soft_roce(lab, guest, rdma_export):
     assert connection_types(gateway, export) == ["RDMA"]
     data = random.Random(0).randbytes(256 << 10)
     (lab.shared / "data").write_bytes(data)
-    shutil.copy(vhost.__file__, lab.shared)
+    shutil.copytree(Path(vhost.__file__).parent, lab.shared / "support")
     (lab.shared / "host.py").write_text(HOST)
     guest.run(f"cd {lab.shared}; python3 -B host.py {' '.join(volumes)} >host.log 2>&1 &")
     wait_for(lambda: "written" in (lab.shared / "host.log").read_text(), "the host's writes", 120)
