@@ -1,6 +1,7 @@
 """Direct requests that are in flight while connections, OSDs and maps fail or change."""
 
 import concurrent.futures
+import json
 import resource
 
 import pytest
@@ -185,3 +186,54 @@ def test_writes_that_an_osd_backs_off_are_sent_again(lab, disk):
     lab.ceph("osd", "pool", "set", lab.pool, "min_size", "1")
     assert not concurrent.futures.wait([write, second], timeout=15).not_done  # Sooner than a stall would be noticed.
     assert disk.read(0, 2 * BLOCK) == NEW + NEW
+
+
+@pytest.mark.long
+@pytest.mark.lab(osds=3)
+@pytest.mark.parametrize("any_monitor", [False, True], ids=["its monitor", "every monitor"])
+def test_maps_come_from_osds_while_a_monitor_is_silent(lab, disk, any_monitor):
+    gateway = disk.gateway
+    ports = ", ".join(str(port) for port, (_, _, rest) in connections_to_ceph(gateway).items() if ":3300" in rest)
+    rule = "tcp sport 3300 drop" if any_monitor else f"tcp dport {{ {ports} }} drop"
+    # Not the primary of the roster, so that the heartbeat goes on.
+    roster_osd = lab.ceph_json("osd", "map", lab.pool, "nvmeof.gateways")["acting_primary"]
+    victim = next(osd for offset in OFFSETS if (osd := placement(lab, offset)["acting_primary"]) != roster_osd)
+    gateway.disturbed = True
+    gateway.on_node("nft", f"table inet mon {{ chain c {{ type filter hook input priority 0; {rule}; }}; }}")
+    try:
+        lab.osd(victim, "pause")  # Its machine dies without a word, and its peers report it.
+        lab.ceph("osd", "down", victim)
+        writes = start_writes(disk)
+        assert not concurrent.futures.wait(writes, timeout=20).not_done  # Sooner than a stall would be noticed.
+    finally:
+        gateway.on_node("nft", "delete table inet mon")
+    assert_written(lab, disk, writes)
+
+
+@pytest.mark.long
+def test_a_write_that_is_stranded_when_the_osds_turn_secure_goes_through_librbd(lab, disk):
+    lab.ceph("config", "set", "osd", "ms_service_mode", "secure")
+    wait_for(lambda: "crc" not in lab.ceph("tell", "osd.0", "config", "get", "ms_service_mode"), "the OSD to hear")
+    with direct_traffic_held(disk.gateway) as ports:
+        write = start_held_write(disk, ports, 0, NEW)
+        wait_for(lambda: not ports & connections_to_ceph(disk.gateway).keys(), "the stall to be noticed")
+    write.result(45).check()
+    assert disk.read(0, BLOCK) == NEW
+    assert "ms_service_mode" in disk.path.reason
+    assert sum(disk.path.fallbacks.values())
+    lab.rbd("snap", "create", "image@after", timeout=30)  # It waits for every direct write.
+    disk.write(0, MARK)
+    assert lab.ioctx.read(object_name(lab, 0), BLOCK) == MARK
+
+
+def test_ceph_counts_direct_writes_as_writes_alone(lab, disk):
+    def counters():
+        osd = json.loads(lab.ceph("tell", "osd.0", "perf", "dump", "osd"))["osd"]
+        return osd["op_w"], osd["op_rw"], disk.path.direct_ios
+
+    before = counters()
+    for _ in range(1000):
+        disk.write(0, NEW)
+    writes, read_writes, direct = (after - earlier for after, earlier in zip(counters(), before, strict=True))
+    assert min(writes, direct) > 900
+    assert read_writes < 200  # Heartbeats.

@@ -32,6 +32,7 @@ class Chaos:
         self._last_counts = {}
         for option in ("auth_mon_ticket_ttl", "auth_service_ticket_ttl"):
             lab.ceph("config", "set", "global", option, TICKET_LIFE_S)
+        lab.ceph("config", "set", "global", "mgr_stats_period", 1)  # Each round waits for the PGs' states.
         self.exports = self._export_images()
         self.host = self._lasting_host("owner")
         self.workloads = list(self._make_workloads(workloads))
