@@ -111,6 +111,19 @@ def test_a_full_pool_holds_writes_until_there_is_room(lab, wait_for):
     assert host.read(export.nsid, 8192, 1) == b"b" * 512
 
 
+@pytest.mark.lab(gateways=2)
+def test_a_full_pool_can_be_read_after_a_failover(lab, wait_for):
+    lab.ceph("osd", "pool", "create", "small", "1")
+    lab.rbd("pool", "init", "small")
+    export = lab.export(rbd_pool_name="small")
+    host = lab.multipath(export, give_up_s=20, io_timeout_s=20)
+    host.write(export.nsid, 0, b"x" * 512)
+    lab.ceph("osd", "pool", "set-quota", "small", "max_objects", "1")
+    wait_for(lambda: "full_quota" in lab.ceph("osd", "pool", "ls", "detail"), interval_s=0.5)
+    lab.owner(export).kill()
+    assert host.read(export.nsid, 0, 1) + host.read(export.nsid, 16384, 1) == b"x" * 512 + bytes(512)
+
+
 def test_an_open_that_hangs_delays_nothing_else(lab):
     lab.ceph("osd", "crush", "add-bucket", "nowhere", "root")
     lab.ceph("osd", "crush", "rule", "create-replicated", "unplaceable", "nowhere", "osd")
@@ -195,6 +208,23 @@ def test_a_busy_reactor_leaves_gaps_unless_told_not_to(lab, wait_for, config, ex
         waits, enough = set(), reads() + 20_000
         wait_for(lambda: waits.add(Path(f"/proc/{reactor}/wchan").read_text()) or reads() > enough, interval_s=0.001)
     assert any("nanosleep" in place for place in waits) == expected
+
+
+@pytest.mark.lab(gateways=0)
+def test_commands_that_wait_for_a_limit_leave_no_gaps_for_a_neighbour(lab, wait_for):
+    gateway = lab.add_gateway(cpus="0")
+    quick, limited, (reactor,) = lab.export(), lab.export(), gateway.target_threads("reactor_0")
+    gateway.api.namespace_set_qos_limits(subsystem_nqn=limited.nqn, nsid=limited.nsid, r_mbytes_per_second=1)
+    host, hog = lab.connect(quick), lab.connect(limited)
+    waiting = [hog.submit(hog.read_command(limited.nsid, 0, 2048)) for _ in range(64)]
+    hog.flush(limited.nsid)
+    waits = set()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        reading = pool.submit(lambda: [host.read(quick.nsid, 0, 1) for _ in range(3000)])
+        wait_for(lambda: waits.add(Path(f"/proc/{reactor}/wchan").read_text()) or reading.done(), interval_s=0.001)
+    assert sum(not each.done() for each in waiting) > 32
+    assert not any("nanosleep" in place for place in waits)
+    gateway.api.namespace_set_qos_limits(subsystem_nqn=limited.nqn, nsid=limited.nsid, r_mbytes_per_second=0)
 
 
 def test_an_idle_host_with_digests_costs_nothing(lab, wait_for):

@@ -11,6 +11,8 @@
 /* Waiting commands are looked at no more often than this, so that they go in batches. */
 #define ALARM_SPACING_NS NS_PER_MS
 
+static __thread uint64_t t_waiting;
+
 static enum direction direction_of(const struct rbd_io *io)
 {
     return io->request.operation == RBD_WRITE ? DIRECTION_WRITE : DIRECTION_READ;
@@ -29,6 +31,7 @@ static void begin_wait(struct rbd_io *io, typeof(io->waits) waits)
     io->waits = waits;
     TAILQ_INSERT_TAIL(list_of(io), io, entry);
     counter_add(&io->lane->counters.waiting, 1);
+    t_waiting++;
 }
 
 static void end_wait(struct rbd_io *io)
@@ -37,6 +40,7 @@ static void end_wait(struct rbd_io *io)
     TAILQ_REMOVE(list_of(io), io, entry);
     io->waits = WAITS_FOR_NOTHING;
     counter_add(&io->lane->counters.waiting, -1);
+    t_waiting--;
 }
 
 /* Visits those that are in the list now. A visit may end the command's wait, or begin a new one. */
@@ -283,6 +287,11 @@ void admission_set_limits(struct rbd_bdev *rbd, const uint64_t per_second[LIMIT_
 void admission_orphan_changes(struct rbd_bdev *rbd)
 {
     order_orphan_all(&rbd->admission.order);
+}
+
+uint64_t admission_waiting_here(void)
+{
+    return t_waiting;
 }
 
 struct reset {

@@ -26,3 +26,6 @@ void admission_set_limits(struct rbd_bdev *rbd, const uint64_t per_second[LIMIT_
 
 /* Any thread. Some of the changes that are under way may have lost their host, so reads wait for them too. */
 void admission_orphan_changes(struct rbd_bdev *rbd);
+
+/* The commands that wait in admission on the calling reactor, for all bdevs. */
+uint64_t admission_waiting_here(void);

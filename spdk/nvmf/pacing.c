@@ -1,6 +1,8 @@
 #include "nvmf/pacing.h"
 
+#include "bdev/admission.h"
 #include "nvmf/subsystem.h"
+#include "util/clock.h"
 #include "util/rpc.h"
 
 #include "spdk_internal/event.h"
@@ -8,11 +10,11 @@
 #include <stdatomic.h>
 #include <sys/prctl.h>
 
-#define NS_PER_SEC 1000000000ULL
 #define SAMPLE_NS 10000000
 #define MIN_DEPTH 16
 #define ROUNDS_PER_LATENCY 16
 #define FULL_BATCH 16 /* a larger one saves next to nothing */
+#define STUCK_MS 100 /* an older command is waiting for something, and no batch would take it along */
 #define MIN_ROUND_NS 20000
 /* Larger writes do not fit in their command, so they take more rounds, and every gap would hold them up. */
 #define MAX_MEAN_WRITE_BYTES (16 * 1024)
@@ -33,20 +35,29 @@ void pacing_note_command(const struct spdk_nvmf_request *request)
         t_pace.written_bytes += request->length;
 }
 
-static uint64_t commands_in_flight(const struct spdk_nvmf_poll_group *group)
+/* Commands that wait, in admission or for a sick Ceph, are no load. */
+static uint64_t moving_commands(const struct spdk_nvmf_poll_group *group)
 {
+    uint64_t stuck_before_tsc = spdk_get_ticks() - STUCK_MS * spdk_get_ticks_hz() / 1000, all = 0, young = 0;
     const struct spdk_nvmf_qpair *qpair;
-    uint64_t depth = 0;
+    const struct spdk_nvmf_request *req;
 
-    TAILQ_FOREACH (qpair, &group->qpairs, link)
-        depth += qpair->qid != 0 ? qpair->queue_depth : 0;
-    return depth;
+    TAILQ_FOREACH (qpair, &group->qpairs, link) {
+        if (qpair->qid == 0)
+            continue;
+        TAILQ_FOREACH (req, &qpair->outstanding, link) {
+            all++;
+            young += req->received_tsc == 0 || req->received_tsc > stuck_before_tsc;
+        }
+    }
+    uint64_t waiting = admission_waiting_here();
+    return spdk_min(young, all - spdk_min(waiting, all));
 }
 
-static void sample(uint64_t now_ns)
+static void sample(uint64_t now)
 {
-    uint64_t elapsed_ns = now_ns - t_pace.sampled_ns;
-    uint64_t depth = t_pace.group ? commands_in_flight(t_pace.group) : 0;
+    uint64_t elapsed_ns = now - t_pace.sampled_ns;
+    uint64_t depth = t_pace.group ? moving_commands(t_pace.group) : 0;
     bool pays = depth >= MIN_DEPTH && t_pace.written_bytes <= t_pace.commands * MAX_MEAN_WRITE_BYTES;
     /* Little's law. */
     uint64_t latency_ns = pays ? depth * elapsed_ns / t_pace.commands : 0;
@@ -54,23 +65,21 @@ static void sample(uint64_t now_ns)
     t_pace.round_ns = spdk_min(latency_ns / spdk_max(ROUNDS_PER_LATENCY, depth / FULL_BATCH), g_max_round_ns);
     t_pace.group = NULL;
     t_pace.commands = t_pace.written_bytes = 0;
-    t_pace.sampled_ns = now_ns;
+    t_pace.sampled_ns = now;
 }
 
 static void before_wait(void)
 {
-    struct timespec time;
+    uint64_t now = clock_ns(CLOCK_MONOTONIC);
 
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    uint64_t now_ns = time.tv_sec * NS_PER_SEC + time.tv_nsec;
-    if (now_ns - t_pace.sampled_ns >= SAMPLE_NS)
-        sample(now_ns);
+    if (now - t_pace.sampled_ns >= SAMPLE_NS)
+        sample(now);
     uint64_t next_round_ns = t_pace.round_began_ns + t_pace.round_ns;
-    if (next_round_ns >= now_ns + MIN_ROUND_NS) {
-        nanosleep(&(struct timespec){.tv_nsec = next_round_ns - now_ns}, NULL);
-        now_ns = next_round_ns;
+    if (next_round_ns >= now + MIN_ROUND_NS) {
+        nanosleep(&(struct timespec){.tv_nsec = next_round_ns - now}, NULL);
+        now = next_round_ns;
     }
-    t_pace.round_began_ns = now_ns;
+    t_pace.round_began_ns = now;
 }
 
 static void rpc_set_pacing(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)

@@ -98,6 +98,17 @@ static void on_update(void *arg)
     image->header_changed(image);
 }
 
+static int open_full_try_pool(struct rbd_image *image)
+{
+    int rc = rados_ioctx_create2(image->client->rados, rados_ioctx_get_id(image->pool), &image->full_try_pool);
+
+    if (rc == 0) {
+        rados_ioctx_set_namespace(image->full_try_pool, image->spec.namespace_name);
+        rados_set_pool_full_try(image->full_try_pool);
+    }
+    return rc;
+}
+
 static int prepare(struct rbd_image *image, struct job *job)
 {
     const char *name = image->spec.rbd_name;
@@ -111,7 +122,7 @@ static int prepare(struct rbd_image *image, struct job *job)
         return job_fail(job, rc, "Cannot watch image %s", name);
     if ((rc = read_layout(image)) < 0)
         return job_fail(job, rc, "Cannot read the layout of image %s", name);
-    if ((rc = header_watch_create(image)) < 0 || (rc = presence_create(image)) < 0)
+    if ((rc = open_full_try_pool(image)) < 0 || (rc = header_watch_create(image)) < 0 || (rc = presence_create(image)) < 0)
         return job_fail(job, rc, "Cannot open the pools of image %s", name);
     return 0;
 }
@@ -164,5 +175,7 @@ void rbd_image_close(struct rbd_image *image)
     header_watch_destroy(image);
     rbd_close(image->handle);
     presence_destroy(image);
+    if (image->full_try_pool)
+        rados_ioctx_destroy(image->full_try_pool);
     rados_ioctx_destroy(image->pool);
 }

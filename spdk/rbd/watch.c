@@ -4,7 +4,6 @@
 #include "rbd/fenced.h"
 
 struct header_watch {
-    rados_ioctx_t pool;
     _Atomic(struct header_listener *) listener;
     _Atomic uint64_t breaks;
     atomic_bool broken;
@@ -56,7 +55,7 @@ static void unwatch(struct rbd_image *image)
     struct header_watch *watch = image->watch;
 
     if (watch->handle) {
-        rados_unwatch2(watch->pool, watch->handle);
+        rados_unwatch2(image->full_try_pool, watch->handle);
         rados_watch_flush(image->client->rados);
     }
     watch->handle = 0;
@@ -68,12 +67,12 @@ int header_watch_ensure(struct rbd_image *image)
     struct header_watch *watch = image->watch;
 
     pthread_mutex_lock(&watch->lock);
-    int rc = watch->handle ? rados_watch_check(watch->pool, watch->handle) : -ENOTCONN;
+    int rc = watch->handle ? rados_watch_check(image->full_try_pool, watch->handle) : -ENOTCONN;
     if (rc < 0 && watch->handle && !watch->broken)
         note_break(watch); /* librados knows, and has yet to tell us */
     if (rc < 0 || watch->broken) {
         unwatch(image);
-        rc = rados_watch3(watch->pool, image->header_object, &watch->handle, on_notice, on_error,
+        rc = rados_watch3(image->full_try_pool, image->header_object, &watch->handle, on_notice, on_error,
                           HEADER_WATCH_TIMEOUT_SEC, image);
         if (rc < 0)
             watch->handle = 0;
@@ -89,18 +88,8 @@ uint64_t header_watch_breaks(const struct rbd_image *image)
 
 int header_watch_create(struct rbd_image *image)
 {
-    rados_ioctx_t pool;
-    int rc = rados_ioctx_create2(image->client->rados, rados_ioctx_get_id(image->pool), &pool);
-
-    if (rc < 0)
-        return rc;
-    if (!(image->watch = calloc(1, sizeof(*image->watch)))) {
-        rados_ioctx_destroy(pool);
+    if (!(image->watch = calloc(1, sizeof(*image->watch))))
         return -ENOMEM;
-    }
-    rados_ioctx_set_namespace(pool, image->spec.namespace_name);
-    rados_set_pool_full_try(pool); /* a watch counts as a write, and reads depend on it */
-    image->watch->pool = pool;
     pthread_mutex_init(&image->watch->lock, NULL);
     return 0;
 }
@@ -122,6 +111,5 @@ void header_watch_destroy(struct rbd_image *image)
     if (!image->watch)
         return;
     header_watch_end(image);
-    rados_ioctx_destroy(image->watch->pool);
     free(image->watch);
 }
