@@ -68,6 +68,13 @@ def test_no_read_gives_zeros_when_a_pool_is_deleted(lab, engine, holding):
         reading.result(60)
     disk.host.write(other.nsid, 0, DATA)
 
+    # Neither the target nor the control plane hangs in librbd over it.
+    lab.gateway.restart()
+    lab.gateway.api.list_namespaces(subsystem=other.nqn, timeout=20)
+    lab.multipath(other, give_up_s=20).write(other.nsid, 0, DATA)
+    lab.export(nqn=other.nqn)
+    lab.gateway.api.namespace_delete(subsystem_nqn=other.nqn, nsid=disk.nsid, i_am_sure=True, timeout=20)
+
 
 def test_no_write_is_acknowledged_once_its_pool_is_deleted(lab):
     disk = export_on_doomed_pool(lab, "its data")

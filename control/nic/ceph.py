@@ -118,6 +118,8 @@ class Ceph:
                     return False
             except (rados.NoData, rados.ObjectNotFound):
                 return False
+            if directory.lacks_a_pool(image_id):
+                return False
             with rbd.Image(ioctx, image_id=image_id.id, read_only=True) as handle:
                 holders = (handle.list_lockers() or {}).get("lockers", ())
         return any(address.endswith(f"/{nonce}") for _, _, address in holders)

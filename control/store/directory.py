@@ -19,6 +19,8 @@ _DIRECTORY, _TRASH, _BY_ID = "rbd_directory", "rbd_trash", "id_"
 _BLOCK_NAME_OFFSET, _BLOCK_NAME_BYTES = 40, 24
 # From cls_rbd_types.h: the sources USER and USER_PARENT, and the state REMOVING.
 _TRASHED_BY_USER, _TRASH_REMOVING = (0, 4), 2
+# In place of a snapshot's ID.
+_HEAD = 2**64 - 2
 
 
 class ImageGone(GatewayError):
@@ -85,6 +87,24 @@ class Directory:
                     return Image(image_id, ImageSpec(pool, image_id.namespace, last_name.name), in_trash=True)
         raise ImageGone(f"Image {last_name} (ID {image_id.id}) has been removed; no other image takes its place")
 
+    def lacks_a_pool(self, image_id: ImageId) -> bool:
+        """Whether the data pool of the image, or a pool of an ancestor, has been removed.
+
+        Such an image must never reach librbd, which would wait for an OSD map on the one thread that could deliver it.
+        """
+        if image_id.format_1:
+            return False
+        generation: tuple[ImageId, int] | None = image_id, _HEAD
+        while generation:
+            image_id, snapshot = generation
+            if self.pool_name(image_id.pool_id) is None:
+                return True
+            with self.pool(image_id.pool_id, image_id.namespace, f"read image {image_id.id}") as ioctx:
+                data_pool_id, generation = _data_pool_and_parent(ioctx, image_id.id, snapshot)
+            if data_pool_id >= 0 and self.pool_name(data_pool_id) is None:
+                return True
+        return False
+
     def version(self, pool_id: int, namespace: str) -> tuple[str, int] | None:
         """Changes whenever any image there gets another name. None if no image has ever been there."""
         with self.pool(pool_id, namespace, f"read the images of pool {pool_id}") as ioctx:
@@ -113,6 +133,26 @@ def _id_of(ioctx: Any, name: str) -> str:
     except rados.ObjectNotFound:
         return ""
     return _text(encoded) if encoded else ""
+
+
+def _data_pool_and_parent(ioctx: Any, image_id: str, snapshot: int) -> tuple[int, tuple[ImageId, int] | None]:
+    """From the methods of Ceph's RBD class. The pool is -1 if there is none, and the parent comes with its snapshot."""
+
+    def ask(method: str) -> bytes:
+        answer: bytes = ioctx.execute(f"rbd_header.{image_id}", "rbd", method, struct.pack("<Q", snapshot))[1]
+        return answer
+
+    try:
+        (data_pool_id,) = struct.unpack("<q", ask("get_data_pool"))
+        # An optional overlap, which is 0 once the parent is of no use.
+        if not any(ask("parent_overlap_get")[1:]):
+            return data_pool_id, None
+        parent = ask("parent_get")
+    except rados.ObjectNotFound:
+        return -1, None
+    pool_id, namespace_bytes = struct.unpack_from("<6xqI", parent)
+    parent_id = ImageId(pool_id, _text(parent[14:]), _text(parent[18 + namespace_bytes :]))
+    return data_pool_id, (parent_id, int.from_bytes(parent[-8:], "little")) if pool_id >= 0 else None
 
 
 def _block_name_of(ioctx: Any, name: str) -> str:

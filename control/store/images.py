@@ -65,6 +65,8 @@ class Images:
 
     @contextlib.contextmanager
     def _open(self, image: Image, action: str, read_only: bool = False) -> Iterator[Any]:
+        if self.directory.lacks_a_pool(image.id):
+            raise ImageGone(f"Cannot {action} image {image}: a pool that holds its data has been removed")
         which = {"name": image.spec.name} if image.id.format_1 else {"image_id": image.id.id}
         with self._pool(image, action) as ioctx, rbd.Image(ioctx, read_only=read_only, **which) as handle:
             same = not image.id.format_1 or handle.block_name_prefix() == image.id.id
@@ -161,6 +163,8 @@ class Images:
         """Waits a little for the other gateways to close it."""
         deadline = time.monotonic() + _PEER_WAIT_SEC
         with contextlib.suppress(ImageGone), self._pool(image, "remove") as ioctx:
+            whole = not self.directory.lacks_a_pool(image.id)
+            require(whole, f"Image {image} was left in place, since it lacks a pool: use `rbd rm`", errno.ENODEV)
             while True:
                 # librbd removes by name only, so the name is looked up anew just before each try.
                 image = self.directory.locate(image.id, image.spec)

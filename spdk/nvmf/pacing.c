@@ -14,7 +14,7 @@
 #define MIN_DEPTH 16
 #define ROUNDS_PER_LATENCY 16
 #define FULL_BATCH 16 /* a larger one saves next to nothing */
-#define STUCK_MS 100 /* an older command is waiting for something, and no batch would take it along */
+#define STUCK_MS 100  /* an older command is waiting for something, and no batch would take it along */
 #define MIN_ROUND_NS 20000
 /* Larger writes do not fit in their command, so they take more rounds, and every gap would hold them up. */
 #define MAX_MEAN_WRITE_BYTES (16 * 1024)

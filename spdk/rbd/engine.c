@@ -106,7 +106,7 @@ static void step_done(struct letter *letter)
         conclude(request, 0);
 }
 
-/* librbd does not say where its zeros came from, or those of a miscompare. It may report a deleted pool as EPERM. */
+/* librbd does not say where its zeros came from. A miscompare may be with such zeros too. */
 static bool may_stem_from_absence(struct rbd_request *request)
 {
     struct progress *progress = progress_of(request);
@@ -114,7 +114,7 @@ static bool may_stem_from_absence(struct rbd_request *request)
 
     if (step_reads(request) && (uint64_t)progress->step_result == request->length)
         return has_zero_sector((struct span){read, 0, request->length});
-    return progress->step_result == -EILSEQ || progress->step_result == -EPERM;
+    return progress->step_result == -EILSEQ;
 }
 
 static void check_pools(rados_completion_t unused, void *arg)
@@ -148,8 +148,8 @@ static void on_completion(rbd_completion_t completion, void *arg)
     progress->step_result = exit_if_fenced(rbd_aio_get_return_value(completion));
     rbd_aio_release(completion);
     request->needs_presence |= may_stem_from_absence(request);
-    /* librbd may report success for a write to a deleted pool too. */
-    if (request->needs_presence || rbd_changes_data(request->operation))
+    /* For a deleted pool, librbd reports zeros, a write's success or EPERM, depending on its release. */
+    if (request->needs_presence || rbd_changes_data(request->operation) || progress->step_result < 0)
         check_pools_next(request);
     else
         mailbox_post(request->home, &request->letter);

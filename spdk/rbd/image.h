@@ -36,7 +36,8 @@ struct rbd_image {
 
     /* Fixed once open. */
     rados_ioctx_t pool;
-    rados_ioctx_t full_try_pool; /* for the writes that reads depend on, which take no space and must not wait for any */
+    rados_ioctx_t
+        full_try_pool; /* for the writes that reads depend on, which take no space and must not wait for any */
     rbd_image_t handle;
     char id[64]; /* empty in the old format */
     char header_object[80];

@@ -1,5 +1,6 @@
 #include "rbd/open.h"
 
+#include "msgr/wire.h"
 #include "rbd/fenced.h"
 #include "rbd/presence.h"
 #include "rbd/watch.h"
@@ -109,7 +110,7 @@ static int open_full_try_pool(struct rbd_image *image)
     return rc;
 }
 
-static int prepare(struct rbd_image *image, struct job *job)
+static int prepare(struct rbd_image *image, struct lineage *lineage, struct job *job)
 {
     const char *name = image->spec.rbd_name;
     int rc = check_caches(image, job);
@@ -122,19 +123,45 @@ static int prepare(struct rbd_image *image, struct job *job)
         return job_fail(job, rc, "Cannot watch image %s", name);
     if ((rc = read_layout(image)) < 0)
         return job_fail(job, rc, "Cannot read the layout of image %s", name);
-    if ((rc = open_full_try_pool(image)) < 0 || (rc = header_watch_create(image)) < 0 || (rc = presence_create(image)) < 0)
+    if ((rc = open_full_try_pool(image)) < 0 || (rc = header_watch_create(image)) < 0 ||
+        (rc = presence_create(image, lineage)) < 0)
         return job_fail(job, rc, "Cannot open the pools of image %s", name);
     return 0;
 }
 
-static int open_handle(struct rbd_image *image)
+/* Leaves the ID empty for an image in the old format, and for none at all. */
+static void find_id(struct rbd_image *image)
+{
+    const struct rbd_image_spec *spec = &image->spec;
+    char object[PATH_MAX], encoded[4 + sizeof(image->id) - 1];
+    uint32_t length;
+
+    if (spec->image_id && spec->image_id[0]) {
+        snprintf(image->id, sizeof(image->id), "%s", spec->image_id);
+        return;
+    }
+    snprintf(object, sizeof(object), "rbd_id.%s", spec->rbd_name);
+    int read = rados_read(image->pool, object, encoded, sizeof(encoded), 0);
+    const uint8_t *id = get_blob(&(struct reader){(uint8_t *)encoded, spdk_max(read, 0)}, &length);
+    if (id)
+        memcpy(image->id, id, length);
+}
+
+static int open_handle(struct rbd_image *image, struct lineage *lineage, struct job *job)
 {
     const struct rbd_image_spec *spec = &image->spec;
 
+    find_id(image);
+    int rc = lineage_read(lineage, image->client->rados, image->pool, image->id);
+    if (rc < 0)
+        return job_fail(job, rc, "Cannot find image %s/%s with its data pool and ancestors", spec->pool_name,
+                        spec->rbd_name);
     /* Also for a read-only namespace: an image that is opened read-only never learns of a resize or a flatten. */
-    if (spec->image_id && spec->image_id[0])
-        return rbd_open_by_id(image->pool, spec->image_id, &image->handle, NULL);
-    return rbd_open(image->pool, spec->rbd_name, &image->handle, NULL);
+    if (image->id[0])
+        rc = rbd_open_by_id(image->pool, image->id, &image->handle, NULL);
+    else
+        rc = rbd_open(image->pool, spec->rbd_name, &image->handle, NULL);
+    return rc < 0 ? job_fail(job, rc, "Cannot open image %s/%s", spec->pool_name, spec->rbd_name) : 0;
 }
 
 int rbd_image_open(struct rbd_image *image, struct job *job)
@@ -147,12 +174,12 @@ int rbd_image_open(struct rbd_image *image, struct job *job)
         return job_fail(job, exit_if_fenced(rc), "Cannot open pool %s", spec->pool_name);
     rados_ioctx_set_namespace(image->pool, spec->namespace_name);
     image->update_watch = NO_UPDATE_WATCH;
-    if ((rc = open_handle(image)) < 0) {
-        job_fail(job, rc, "Cannot open image %s/%s", spec->pool_name, spec->rbd_name);
+    struct lineage lineage;
+    if ((rc = open_handle(image, &lineage, job)) < 0)
         rados_ioctx_destroy(image->pool);
-    } else if ((rc = prepare(image, job)) < 0) {
+    else if ((rc = prepare(image, &lineage, job)) < 0)
         rbd_image_close(image);
-    }
+    lineage_free(&lineage);
     wipe_passphrases(&image->spec.encryption);
     return exit_if_fenced(rc);
 }

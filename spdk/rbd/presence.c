@@ -12,14 +12,7 @@
 #define TRUST_NS (HEADER_WATCH_TIMEOUT_SEC * 2 / 3 * NS_PER_SEC)
 #define RENEW_AHEAD_NS (5 * NS_PER_SEC)
 #define RETRY_US 100000
-#define MAX_POOLS 64
-#define MAX_ANCESTORS 256
 #define TRASH_STATE_REMOVING 2
-
-struct pool_list {
-    unsigned count;
-    rados_ioctx_t all[MAX_POOLS];
-};
 
 struct presence {
     struct rbd_image *image;
@@ -28,9 +21,8 @@ struct presence {
     _Atomic uint64_t known_until_ns, known_despite, doubts;
     atomic_bool inquiring;
 
-    /* Those of the image and its ancestors. Reactors never take the lock. */
-    pthread_mutex_t pools_lock;
-    struct pool_list pools;
+    pthread_mutex_t lineage_lock; /* reactors never take it */
+    struct lineage lineage;
 
     /* Of the one inquiry that is under way. */
     struct letter letter;
@@ -44,106 +36,36 @@ static uint64_t count_doubts(const struct presence *presence)
 
 static bool pools_exist(struct presence *presence)
 {
-    bool exist = true;
-    char name[1];
-
-    /* This looks only at the client's own map, and says ERANGE of a pool that is there. */
-    pthread_mutex_lock(&presence->pools_lock);
-    for (unsigned i = 0; i < presence->pools.count; i++)
-        exist &= rados_ioctx_get_pool_name(presence->pools.all[i], name, sizeof(name)) != -ENOENT;
-    pthread_mutex_unlock(&presence->pools_lock);
+    pthread_mutex_lock(&presence->lineage_lock);
+    bool exist = lineage_exists(&presence->lineage);
+    pthread_mutex_unlock(&presence->lineage_lock);
     return exist;
 }
 
 bool presence_check_pools(struct rbd_image *image)
 {
-    if (pools_exist(image->presence))
-        return true;
-    image->presence->doubts++; /* and no more than that: a clone may have been flattened */
-    return false;
+    bool exist = pools_exist(image->presence);
+
+    if (!exist)
+        image->presence->doubts++; /* and no more than that: a clone may have been flattened */
+    return exist;
 }
 
-static void free_pools(const struct pool_list *list)
-{
-    for (unsigned i = 0; i < list->count; i++)
-        rados_ioctx_destroy(list->all[i]);
-}
-
-static int add_pool(struct pool_list *list, rados_t rados, int64_t id)
-{
-    for (unsigned i = 0; i < list->count; i++) {
-        if (rados_ioctx_get_id(list->all[i]) == id)
-            return 0;
-    }
-    int rc = list->count < MAX_POOLS ? rados_ioctx_create2(rados, id, &list->all[list->count]) : -E2BIG;
-    list->count += rc == 0;
-    return rc;
-}
-
-static int add_own_pools(struct pool_list *list, const struct rbd_image *image)
-{
-    return add_pool(list, image->client->rados, rados_ioctx_get_id(image->pool))
-               ?: add_pool(list, image->client->rados, rbd_get_data_pool_id(image->handle));
-}
-
-static int add_ancestors(struct pool_list *list, rados_t rados, rbd_image_t child, unsigned depth);
-
-static int add_parent(struct pool_list *list, rados_t rados, const rbd_linked_image_spec_t *spec, uint64_t snapshot,
-                      unsigned depth)
-{
-    rados_ioctx_t pool;
-    rbd_image_t parent;
-    int rc = add_pool(list, rados, spec->pool_id) ?: rados_ioctx_create2(rados, spec->pool_id, &pool);
-
-    if (rc < 0)
-        return rc;
-    rados_ioctx_set_namespace(pool, spec->pool_namespace);
-    if ((rc = rbd_open_by_id_read_only(pool, spec->image_id, &parent, NULL)) == 0) {
-        rc = rbd_snap_set_by_id(parent, snapshot)
-                 ?: add_pool(list, rados, rbd_get_data_pool_id(parent))
-                 ?: add_ancestors(list, rados, parent, depth + 1);
-        rbd_close(parent);
-    }
-    rados_ioctx_destroy(pool);
-    return rc;
-}
-
-static int add_ancestors(struct pool_list *list, rados_t rados, rbd_image_t child, unsigned depth)
-{
-    rbd_linked_image_spec_t parent;
-    rbd_snap_spec_t snapshot;
-    uint64_t overlap, features;
-    int rc = rbd_get_features(child, &features) ?: rbd_get_overlap(child, &overlap);
-
-    /* The source of a migration need not be an image at all. */
-    if (rc < 0 || overlap == 0 || features & RBD_FEATURE_MIGRATING || depth == MAX_ANCESTORS)
-        return rc;
-    if ((rc = rbd_get_parent(child, &parent, &snapshot)) == 0) {
-        rc = add_parent(list, rados, &parent, snapshot.id, depth);
-        rbd_linked_image_spec_cleanup(&parent);
-        rbd_snap_spec_cleanup(&snapshot);
-    }
-    bool flattened_meanwhile = rc == -ENOENT && rbd_get_overlap(child, &overlap) == 0 && overlap == 0;
-    return flattened_meanwhile ? 0 : rc;
-}
-
-static void adopt_pools(struct presence *presence, const struct pool_list *list)
-{
-    pthread_mutex_lock(&presence->pools_lock);
-    free_pools(&presence->pools);
-    presence->pools = *list;
-    pthread_mutex_unlock(&presence->pools_lock);
-}
-
-static int find_pools(struct presence *presence)
+static int renew_lineage(struct presence *presence)
 {
     struct rbd_image *image = presence->image;
-    struct pool_list list = {0};
-    int rc = add_own_pools(&list, image) ?: add_ancestors(&list, image->client->rados, image->handle, 0);
+    struct lineage found;
+    int rc = lineage_read(&found, image->client->rados, image->pool, image->id);
 
-    adopt_pools(presence, &list);
-    /* Other errors, such as for a parent that we may not open, say nothing about its being there. */
-    return exit_if_fenced(rc) == -ENOENT || !pools_exist(presence) ? -ENOENT : 0;
+    if (rc == 0) {
+        pthread_mutex_lock(&presence->lineage_lock);
+        struct lineage old = presence->lineage;
+        presence->lineage = found;
+        found = old;
+        pthread_mutex_unlock(&presence->lineage_lock);
+    }
+    lineage_free(&found);
+    return rc;
 }
 
 /* librbd moves an image to the trash and marks it there, then looks for watchers, and only then removes objects. */
@@ -171,7 +93,8 @@ static int look_for_image(struct presence *presence)
 
     if (is_being_removed(image))
         return -ENOENT;
-    return exit_if_fenced(rados_stat(image->pool, image->header_object, NULL, NULL)) ?: find_pools(presence);
+    int rc = exit_if_fenced(rados_stat(image->pool, image->header_object, NULL, NULL));
+    return rc == 0 && !pools_exist(presence) ? renew_lineage(presence) : rc;
 }
 
 static int inquire(struct job *job)
@@ -239,26 +162,24 @@ void presence_declare_gone(struct rbd_image *image, const char *evidence)
     image->gone = true;
 }
 
-int presence_create(struct rbd_image *image)
+int presence_create(struct rbd_image *image, struct lineage *lineage)
 {
     struct presence *presence = calloc(1, sizeof(*presence));
-    struct pool_list list = {0};
 
     if (!presence)
         return -ENOMEM;
     image->presence = presence;
     presence->image = image;
     presence->letter.deliver = start_inquiry;
-    pthread_mutex_init(&presence->pools_lock, NULL);
-    /* Finding the ancestors' pools means opening them, so that waits for the first inquiry. */
-    int rc = add_own_pools(&list, image);
-    adopt_pools(presence, &list);
-    return rc;
+    pthread_mutex_init(&presence->lineage_lock, NULL);
+    presence->lineage = *lineage;
+    lineage->count = 0;
+    return 0;
 }
 
 void presence_destroy(struct rbd_image *image)
 {
     if (image->presence)
-        free_pools(&image->presence->pools);
+        lineage_free(&image->presence->lineage);
     free(image->presence);
 }

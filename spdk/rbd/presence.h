@@ -8,9 +8,10 @@
 #pragma once
 
 #include "rbd/image.h"
+#include "rbd/lineage.h"
 
-/* In the jobs that open and close the image. */
-int presence_create(struct rbd_image *image);
+/* In the jobs that open and close the image. Creation empties the lineage. */
+int presence_create(struct rbd_image *image, struct lineage *lineage);
 void presence_destroy(struct rbd_image *image);
 
 /* After an answer from librbd, but not in its callback, nor on a reactor. False if that answer must wait for

@@ -3,7 +3,8 @@
 
 #include "util/rpc.h"
 
-/* Each open image has a lock-free queue in librbd, whose pointers are tagged and so look lost. Our code has no such call. */
+/* Each open image has a lock-free queue in librbd, whose pointers are tagged and so look lost. Our code has no such
+ * call. */
 const char *__lsan_default_suppressions(void)
 {
     return "leak:posix_memalign\n";
