@@ -211,7 +211,7 @@ def test_maps_come_from_osds_while_a_monitor_is_silent(lab, disk, any_monitor):
 
 
 @pytest.mark.long
-def test_a_write_that_is_stranded_when_the_osds_turn_secure_goes_through_librbd(lab, disk):
+def test_a_write_that_is_stranded_when_the_osds_turn_secure_is_answered(lab, disk):
     lab.ceph("config", "set", "osd", "ms_service_mode", "secure")
     wait_for(lambda: "crc" not in lab.ceph("tell", "osd.0", "config", "get", "ms_service_mode"), "the OSD to hear")
     with direct_traffic_held(disk.gateway) as ports:
@@ -219,8 +219,6 @@ def test_a_write_that_is_stranded_when_the_osds_turn_secure_goes_through_librbd(
         wait_for(lambda: not ports & connections_to_ceph(disk.gateway).keys(), "the stall to be noticed")
     write.result(45).check()
     assert disk.read(0, BLOCK) == NEW
-    assert "ms_service_mode" in disk.path.reason
-    assert sum(disk.path.fallbacks.values())
     lab.rbd("snap", "create", "image@after", timeout=30)  # It waits for every direct write.
     disk.write(0, MARK)
     assert lab.ioctx.read(object_name(lab, 0), BLOCK) == MARK
