@@ -7,9 +7,11 @@ from chaos.rounds import SHAPE, Chaos
 
 @pytest.mark.lab(**SHAPE)
 def test_nothing_acknowledged_is_lost(lab):
-    chaos = Chaos(lab, seed=1, workloads=["owners"])
-    for number, fault in enumerate(["kill", "pause", "cut-ceph", "osd-restart"], 1):
+    chaos = Chaos(lab, seed=1)
+    for number, fault in enumerate(["kill", "stall-requests", "pause", "qos-drain", "cut-ceph", "osd-crash"], 1):
         chaos.play(number, fault)
+    assert chaos.totals["writes of unknown fate, from dead hosts, confirmed"]
+    assert chaos.totals["compare-and-writes that won"]
 
     # The checker is live: an old generation put back behind its back fails the run.
     workload = chaos.workloads[0]
