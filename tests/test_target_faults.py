@@ -1,8 +1,10 @@
 """What hosts see when Ceph stalls, fills or loses things, and what the target costs meanwhile."""
 
 import concurrent.futures
+import contextlib
 import errno
 import os
+import resource
 import socket
 import struct
 import threading
@@ -264,6 +266,35 @@ def test_a_small_memory_size_still_serves_more_than_its_buffers_hold(lab):
     reads = [host.submit(host.read_command(export.nsid, 0, 2048), 1 + each % 2) for each in range(240)]
     assert all(read.result(60).check().data == bytes(MIB) for read in reads)
     assert host.data.ioccsz * 16 - 64 == 8192
+
+
+def test_connections_leave_descriptors_for_ceph_and_management(lab, wait_for):
+    def offered_queues(host):
+        return (host.execute(Command(Admin.SET_FEATURES, 0, (7, 0x7_0007)), 0).check().result & 0xFFFF) + 1
+
+    def connect_silently():
+        connection = lab.cleanups.enter_context(socket.create_connection((lab.gateway.addr, 4420), 10))
+        with contextlib.suppress(ConnectionError):
+            connection.sendall(struct.pack("<4BI120x", 0, 0, 128, 0, 128))
+            return bool(connection.recv(128))
+        return False
+
+    export = lab.export()
+    host, early, late = lab.connect(export), *(lab.connect(export, io_queues=0) for _ in range(2))
+    pid, lab.gateway.disturbed = lab.gateway.target_pid, True
+    limit = 2 * len(os.listdir(f"/proc/{pid}/fd"))
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, limit))
+    assert offered_queues(early) == 8
+    accepted = [connect_silently() for _ in range(limit)]
+    assert limit // 4 < sum(accepted) < limit // 2
+    assert offered_queues(late) == 1
+    added = lab.export(nqn=export.nqn, wait=False)
+    wait_for(lambda: not host.execute(host.write_command(added.nsid, 0, bytes(512))).status)
+
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit // 2, limit))  # Now there is none at all.
+    assert not connect_silently()
+    wait_for(lambda: reactor_load(lab.gateway) < 0.1, timeout_s=10)
+    assert (lab.gateway.target_pid, host.read(added.nsid, 0, 1)) == (pid, bytes(512))
 
 
 def threads_of(gateway):

@@ -1,5 +1,6 @@
 /* Refuses the features and the forms of Get Log Page that Identify does not offer, but that SPDK would answer. */
 #include "nvmf/admin.h"
+#include "nvmf/descriptors.h"
 
 #define LOG_OFFSET_IS_INDEX (1u << 23) /* in dword 14 */
 #define ERROR_LOG_ENTRIES 128          /* as SPDK's ELPE says */
@@ -29,7 +30,14 @@ static int get_features(struct spdk_nvmf_request *req)
 
 static int set_features(struct spdk_nvmf_request *req)
 {
-    return is_absent(req->cmd->nvme_cmd.cdw10_bits.set_features.fid) ? answer_invalid_field(req) : LEAVE_TO_SPDK;
+    uint8_t feature = req->cmd->nvme_cmd.cdw10_bits.set_features.fid;
+    struct spdk_nvmf_ctrlr *ctrlr = req->qpair->ctrlr;
+
+    /* SPDK answers with this, whatever the host asks for. The counts start from 0. */
+    if (feature == SPDK_NVME_FEAT_NUMBER_OF_QUEUES && spdk_bit_array_count_set(ctrlr->qpair_mask) == 1 &&
+        descriptors_are_short())
+        ctrlr->feat.number_of_queues.raw = 0;
+    return is_absent(feature) ? answer_invalid_field(req) : LEAVE_TO_SPDK;
 }
 
 static int list_features(struct spdk_nvmf_request *req, uint64_t offset, uint64_t length)
