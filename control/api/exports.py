@@ -6,13 +6,15 @@ import errno
 
 from msgspec.structs import replace
 
-from control.api.calls import APPLY_WAIT_SEC, OWNERSHIP_WAIT_SEC, commit_or_undo
+from control.api.calls import APPLY_WAIT_SEC, OWNERSHIP_WAIT_SEC, commit_or_undo, done, wait_applied
+from control.api.proto import gateway_pb2 as pb
 from control.ha import balance
 from control.ha.node import Node
 from control.model.errors import GatewayError, require
 from control.model.records import Image, Namespace
 from control.model.rules import namespaces as rules
 from control.model.state import Change, State
+from control.store.configuration import Plan
 from control.target.rpc import TargetError
 
 _CLEAN_UPS_AT_ONCE = 8
@@ -60,7 +62,7 @@ async def export(node: Node, draft: Namespace) -> tuple[Namespace, str]:
             await node.pins.add(draft.uuid)
         outcome = await commit_or_undo(node, plan, _UNLOCK_WAIT_SEC if passphrases else APPLY_WAIT_SEC)
     except GatewayError as error:
-        await clean_up_after(node, [replace(draft, trash_image=created)], image)
+        await _clean_up_after(node, [replace(draft, trash_image=created)], image)
         if isinstance(error, TargetError):
             raise GatewayError(errno.ENODEV, f"Image {image} cannot be exported: {error}") from error
         raise
@@ -85,10 +87,18 @@ def _prepare(node: Node, image: Image, namespace: Namespace, created: bool) -> l
     return earlier_marks
 
 
+async def commit_deletion(node: Node, plan: Plan) -> pb.req_status:
+    """For a change that deletes namespaces: also frees their images."""
+    change = await node.store.commit(plan)
+    warning = await wait_applied(node, change)
+    removed = [record for record in change.drop if isinstance(record, Namespace)]
+    return done(warning, await _clean_up_after(node, removed))
+
+
 _background: set[asyncio.Task[None]] = set()
 
 
-async def clean_up_after(node: Node, removed: list[Namespace], image: Image | None = None) -> str:
+async def _clean_up_after(node: Node, removed: list[Namespace], image: Image | None = None) -> str:
     """Frees the images of namespaces that are no longer stored, and deletes those so flagged. Returns warnings.
 
     `image` is for a namespace that was never stored, and so has no binding.

@@ -4,8 +4,8 @@ import time
 import uuid
 from typing import Any
 
-from control.api.calls import commit, commit_ownership_change, done, enum_name, rpc, wait_applied
-from control.api.exports import clean_up_after, export
+from control.api.calls import commit, commit_ownership_change, done, enum_name, rpc
+from control.api.exports import commit_deletion, export
 from control.api.proto import gateway_pb2 as pb
 from control.ha import balance
 from control.ha.node import Node
@@ -50,12 +50,8 @@ async def namespace_add(node: Node, request: pb.namespace_add_req) -> pb.nsid_st
 
 @rpc.change
 async def namespace_delete(node: Node, request: pb.namespace_delete_req) -> pb.req_status:
-    change = await node.store.commit(
-        lambda state: rules.delete(state, request.subsystem_nqn, request.nsid, request.i_am_sure)
-    )
-    warning = await wait_applied(node, change)
-    return done(
-        warning, await clean_up_after(node, [record for record in change.drop if isinstance(record, Namespace)])
+    return await commit_deletion(
+        node, lambda state: rules.delete(state, request.subsystem_nqn, request.nsid, request.i_am_sure)
     )
 
 

@@ -9,9 +9,8 @@ from control.api.calls import (
     commit_ownership_change,
     done,
     rpc,
-    wait_applied,
 )
-from control.api.exports import clean_up_after
+from control.api.exports import commit_deletion
 from control.api.hosts import seal_dhchap_key
 from control.api.proto import gateway_pb2 as pb
 from control.ha.node import Node
@@ -55,12 +54,9 @@ async def _commit_networks(node: Node, plan: Plan, rescan: bool) -> pb.req_statu
 
 @rpc.change
 async def delete_subsystem(node: Node, request: pb.delete_subsystem_req) -> pb.req_status:
-    change = await node.store.commit(
-        lambda state: rules.delete(state, request.subsystem_nqn, request.force, request.i_am_sure)
+    return await commit_deletion(
+        node, lambda state: rules.delete(state, request.subsystem_nqn, request.force, request.i_am_sure)
     )
-    warning = await wait_applied(node, change)
-    removed = [record for record in change.drop if isinstance(record, Namespace)]
-    return done(warning, await clean_up_after(node, removed))
 
 
 def describe(node: Node, scope: Scope) -> dict[str, Any]:
