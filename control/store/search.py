@@ -1,6 +1,7 @@
 """Finds the image of a namespace that has no binding yet, from the export marks."""
 
 import asyncio
+import contextlib
 import errno
 import logging
 from dataclasses import dataclass
@@ -25,6 +26,9 @@ class _Scan:
     """An image is marked when its namespace is added, so one scan answers for all that were stored by then."""
 
     uuids: frozenset[str]
+    # A pool that has not answered by the deadline is left out until it does. The scan goes on waiting for it.
+    answered: asyncio.Event
+    deadline: float
     # None if the pool cannot be read.
     result: asyncio.Task[_Marked | None]
 
@@ -59,7 +63,6 @@ class Search:
         images, uuid, spec = self._images, namespace.uuid.lower(), namespace.image
         if (own_pool := await images.threads(images.directory.pool_id, spec.pool)) is not None:
             if (marked := await self._scan(own_pool, spec.namespace, uuid)) is None:
-                self._scans.pop((own_pool, spec.namespace), None)
                 raise GatewayError(errno.EAGAIN, f"Cannot search pool {spec.pool} for image {spec}")
             if uuid in marked:
                 return marked[uuid]
@@ -70,12 +73,17 @@ class Search:
 
     async def _scan(self, pool_id: int, rados_namespace: str, uuid: str) -> _Marked | None:
         scan = self._scans.get((pool_id, rados_namespace))
-        if scan is None or uuid not in scan.uuids:
-            reading = asyncio.create_task(self._read_marks(pool_id, rados_namespace))
-            scan = self._scans[pool_id, rados_namespace] = _Scan(frozenset({uuid, *self._store.state.by_uuid}), reading)
-        return await asyncio.shield(scan.result)
+        if scan is None or uuid not in scan.uuids or (scan.result.done() and scan.result.result() is None):
+            uuids, answered = frozenset({uuid, *self._store.state.by_uuid}), asyncio.Event()
+            deadline = asyncio.get_running_loop().time() + _POOL_WAIT_SEC
+            reading = asyncio.create_task(self._read_marks(pool_id, rados_namespace, answered))
+            scan = self._scans[pool_id, rados_namespace] = _Scan(uuids, answered, deadline, reading)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(scan.deadline):
+                await scan.answered.wait()
+        return await asyncio.shield(scan.result) if scan.answered.is_set() else None
 
-    async def _read_marks(self, pool_id: int, rados_namespace: str) -> _Marked | None:
+    async def _read_marks(self, pool_id: int, rados_namespace: str, answered: asyncio.Event) -> _Marked | None:
         images = self._images
         marked: _Marked = {}
 
@@ -87,12 +95,13 @@ class Search:
                     marked.setdefault(uuid, {})[image_id] = provenance
 
         try:
-            async with asyncio.timeout(_POOL_WAIT_SEC):
-                has_images = await images.threads(images.directory.version, pool_id, rados_namespace)
+            has_images = await images.threads(images.directory.version, pool_id, rados_namespace)
+            answered.set()
             if has_images:
                 image_ids = await images.threads(images.directory.all_ids, pool_id, rados_namespace)
                 await asyncio.gather(*(read(image_ids) for _ in range(_READS_AT_ONCE)))
-        except (GatewayError, TimeoutError) as error:
-            log.info("Cannot search pool %d for export marks: %s", pool_id, str(error) or "it does not answer")
+        except GatewayError as error:
+            answered.set()
+            log.debug("Cannot search pool %d for export marks: %s", pool_id, error)
             return None
         return marked
