@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import resource
 import socket
 import ssl
 import urllib.request
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 from support.card import Card
 from support.commands import lab_command, run
@@ -154,6 +156,19 @@ def test_a_stranger_gets_metrics_without_host_nqns_and_few_connections(lab):
         assert silent[-1].recv(1) == b""
         run("ip", "route", "del", gateway.addr)
         assert HOST_NQN in scrape(gateway.addr)
+
+
+def test_a_gateway_outlives_running_out_of_descriptors(lab):
+    export, target = lab.export(), lab.gateway.target_pid
+    host, control_plane = lab.connect(export), psutil.Process(target).parent()
+    limits = control_plane.rlimit(resource.RLIMIT_NOFILE)
+    # As when strangers hold that many connections to its port, for longer than any of its periods.
+    control_plane.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    with pytest.raises(TimeoutError):
+        wait_for(lambda: lab.gateway.target_pid != target, "the target to end", timeout_s=6)
+    control_plane.rlimit(resource.RLIMIT_NOFILE, limits)
+    host.write(export.nsid, 0, b"x" * 512)
+    assert gets_in(lab.gateway.addr)
 
 
 def test_with_mtls_a_certificate_admits_from_anywhere_but_metrics_go_by_address(lab):

@@ -1,6 +1,7 @@
 """Which addresses are trusted where no certificate says who calls. docs/security.md has the rules."""
 
 import asyncio
+import contextlib
 import errno
 import ipaddress
 import logging
@@ -39,7 +40,8 @@ class Callers:
     async def follow_this_machine(self) -> None:
         while True:
             await asyncio.sleep(_SCAN_SEC)
-            self.learn("this machine", network.scan())
+            with contextlib.suppress(OSError):  # Strangers' connections can take every descriptor.
+                self.learn("this machine", network.scan())
 
     def trusts(self, text: str) -> bool:
         if (address := _parse(text)) is None:

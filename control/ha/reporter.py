@@ -1,6 +1,7 @@
 """What this gateway tells its group about itself."""
 
 import asyncio
+import contextlib
 import time
 
 from control.ha.decider import Local
@@ -34,7 +35,8 @@ class Reporter:
         self._groups_source: tuple[int, list[int]] | None = None
 
     def scan_links(self) -> None:
-        self._interfaces = network.scan()
+        with contextlib.suppress(OSError):  # Out of descriptors: the last scan stands.
+            self._interfaces = network.scan()
 
     async def count_hosts(self, roster: Roster) -> bool:
         """True if a count changed."""
