@@ -41,7 +41,7 @@ static bool only_reads(const struct claim *claim)
     return is_empty(claim->changed);
 }
 
-/* It depends on nothing that changes, so a claim that ends finds the same waiters as had counted it. */
+/* It depends on nothing that changes, so a claim that was passed over once need not be looked at again. */
 static bool is_in_the_way(const struct claim *earlier, const struct claim *later)
 {
     if (only_reads(earlier))
@@ -64,27 +64,31 @@ static bool may_have_orphans(struct order *order, uint64_t buckets)
     return false;
 }
 
-static unsigned count_blockers(const struct order_bucket *bucket, const struct claim *claim)
+/* Has `place` follow the latest claim before `from` that is in its way. Returns whether there is one. */
+static bool follow(struct claim_place *place, struct claim_place *from)
 {
-    const struct claim_place *place;
-    unsigned count = 0;
+    struct claim_place *earlier = TAILQ_PREV(from, claim_places, entry);
 
-    if (!overlap(bucket->hull, claim->changed) && !overlap(bucket->hull, claim->read))
-        return 0;
-    TAILQ_FOREACH (place, &bucket->places, entry)
-        count += is_in_the_way(place->claim, claim);
-    return count;
+    while (earlier && !is_in_the_way(earlier->claim, place->claim))
+        earlier = TAILQ_PREV(earlier, claim_places, entry);
+    if (earlier)
+        LIST_INSERT_HEAD(&earlier->followers, place, follower_entry);
+    place->follows = earlier;
+    return place->follows;
 }
 
-static void join(struct order_bucket *bucket, struct claim *claim, struct claim_place *place)
+/* Returns whether the claim has to wait here. */
+static bool join(struct order_bucket *bucket, struct claim *claim, struct claim_place *place)
 {
+    bool may_meet = overlap(bucket->hull, claim->changed) || overlap(bucket->hull, claim->read);
+
     if (TAILQ_EMPTY(&bucket->places))
         atomic_store_explicit(&bucket->oldest_generation, claim->generation, memory_order_release);
-    place->claim = claim;
+    *place = (struct claim_place){claim};
     TAILQ_INSERT_TAIL(&bucket->places, place, entry);
-    bucket->waiters += claim->waited;
     widen(&bucket->hull, claim->changed);
     widen(&bucket->hull, claim->read);
+    return may_meet && follow(place, place);
 }
 
 enum order_outcome order_enter(struct order *order, struct claim *claim)
@@ -106,13 +110,10 @@ enum order_outcome order_enter(struct order *order, struct claim *claim)
     FOR_EACH_BUCKET (bucket, order, buckets)
         spin_lock(&bucket->lock);
     claim->generation = order->generation;
-    FOR_EACH_BUCKET (bucket, order, buckets)
-        blockers += count_blockers(bucket, claim);
-    atomic_store_explicit(&claim->blockers, blockers, memory_order_relaxed);
-    claim->waited = blockers > 0;
     struct claim_place *place = claim->places;
     FOR_EACH_BUCKET (bucket, order, buckets)
-        join(bucket, claim, place++);
+        blockers += join(bucket, claim, place++);
+    atomic_store_explicit(&claim->blockers, blockers, memory_order_relaxed);
     FOR_EACH_BUCKET (bucket, order, buckets)
         spin_unlock(&bucket->lock);
     return blockers ? ORDER_LATER : ORDER_NOW;
@@ -128,14 +129,15 @@ bool order_stop_waiting(struct claim *claim)
     return blockers > 0;
 }
 
-static void release_waiters(const struct claim_place *place, struct claim **released)
+static void release_followers(struct claim_place *place, struct claim **released)
 {
-    const struct claim *leaving = place->claim;
+    struct claim_place *follower;
 
-    while ((place = TAILQ_NEXT(place, entry))) {
-        struct claim *later = place->claim;
+    while ((follower = LIST_FIRST(&place->followers))) {
+        struct claim *later = follower->claim;
 
-        if (is_in_the_way(leaving, later) && --later->blockers == 0) {
+        LIST_REMOVE(follower, follower_entry);
+        if (!follow(follower, place) && --later->blockers == 0) {
             later->next_released = *released;
             *released = later;
         }
@@ -146,9 +148,9 @@ static void part(struct order_bucket *bucket, struct claim_place *place, struct 
 {
     bool was_first = TAILQ_FIRST(&bucket->places) == place;
 
-    bucket->waiters -= place->claim->waited;
-    if (bucket->waiters > 0)
-        release_waiters(place, released);
+    if (place->follows)
+        LIST_REMOVE(place, follower_entry);
+    release_followers(place, released);
     TAILQ_REMOVE(&bucket->places, place, entry);
     const struct claim_place *first = TAILQ_FIRST(&bucket->places);
     if (was_first)

@@ -4,7 +4,8 @@
  * changes that were under way when their host may have gone.
  *
  * The image is cut into regions, which share a fixed number of buckets. A command claims its range by joining the
- * buckets of its regions, and counts the earlier claims there that are in its way. Any thread may call.
+ * buckets of its regions. In each it follows the latest claim that is in its way, and looks further back only when that
+ * one leaves, so a long line for one range costs little. Any thread may call.
  */
 #pragma once
 
@@ -25,6 +26,9 @@ struct range {
 struct claim_place {
     struct claim *claim;
     TAILQ_ENTRY(claim_place) entry;
+    bool follows;
+    LIST_ENTRY(claim_place) follower_entry;
+    LIST_HEAD(, claim_place) followers;
 };
 
 struct claim {
@@ -34,18 +38,16 @@ struct claim {
 
     uint64_t buckets; /* 0 while it is in none */
     uint64_t generation;
-    atomic_uint blockers;
-    bool waited;
+    atomic_uint blockers; /* the places at which it follows another */
     struct claim *next_released;
     struct claim_place *places, few_places[2];
 };
 
 struct order_bucket {
     _Alignas(64) spin_lock_t lock;
-    uint32_t waiters;                   /* claims that had to wait, including those that no longer do */
     _Atomic uint64_t oldest_generation; /* of its first claim, so that most reads need not take the lock */
     struct range hull;                  /* covers all its claims, so that a sequential writer need not look at each */
-    TAILQ_HEAD(, claim_place) places;
+    TAILQ_HEAD(claim_places, claim_place) places;
 };
 
 struct order {

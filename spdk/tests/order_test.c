@@ -78,6 +78,22 @@ TEST(a_read_waits_only_for_orphans)
     assert_true(after.has_turn);
 }
 
+/* Two queues of deallocations can bring that many, and a reactor that is kept for seconds loses the lease. */
+TEST(a_long_line_for_one_range_takes_little_time)
+{
+    static struct command line[65536];
+    clock_t began = clock();
+
+    order_init(&g_order);
+    for (size_t i = 0; i < SPDK_COUNTOF(line); i++)
+        assert_int_equal(write_at(&line[i], 0, 512), i == 0);
+    for (size_t i = 0; i < SPDK_COUNTOF(line); i++) {
+        assert_true(line[i].has_turn);
+        leave(&line[i]);
+    }
+    assert_true(clock() - began < CLOCKS_PER_SEC);
+}
+
 static bool meet(struct range a, struct range b)
 {
     return a.start < a.end && b.start < b.end && a.start < b.end && b.start < a.end;
@@ -202,6 +218,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(overlapping_writes_take_turns_and_neighbours_do_not_wait),
         cmocka_unit_test(a_read_waits_only_for_orphans),
+        cmocka_unit_test(a_long_line_for_one_range_takes_little_time),
         cmocka_unit_test(turns_match_a_plain_model),
         cmocka_unit_test(threads_never_hold_one_range_together),
     };
