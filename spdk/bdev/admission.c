@@ -172,12 +172,25 @@ static void turn_came(struct claim *claim)
     rbd_request_send_home(&SPDK_CONTAINEROF(claim, struct rbd_io, claim)->request);
 }
 
+static void answer_unadmitted(struct rbd_request *request)
+{
+    command_answer(SPDK_CONTAINEROF(request, struct rbd_io, request), request->result);
+}
+
+/* SPDK would defer an answer in its ring of messages, which a burst of deallocations can overflow. It aborts then. */
+static void turn_away(struct rbd_io *io, int result)
+{
+    io->request.result = result;
+    io->request.done = answer_unadmitted;
+    rbd_request_send_home(&io->request);
+}
+
 static void admit(struct rbd_io *io)
 {
     command_parse(io);
     int refused = refusal(io);
     if (spdk_unlikely(refused || io->request.length == 0))
-        return command_answer(io, refused);
+        return turn_away(io, refused);
     io->lane->admitted++;
     io->waits = WAITS_FOR_NOTHING;
     io->request.done = take_turn;
