@@ -108,6 +108,23 @@ def test_no_read_gives_zeros_when_the_image_was_removed_while_the_gateway_slept(
     assert disk.read(OBJECT, BLOCK) == bytes(BLOCK)
     if engine == "direct":
         disk.read_until_direct(0, BLOCK)
+    assert_reads_fail_after_a_removal(lab, disk, removal, image_id, first_object)
+
+
+@pytest.mark.long
+def test_a_removed_clone_does_not_read_as_its_parent(lab):
+    write_behind_the_gateways_back(lab, "golden")
+    lab.rbd("snap", "create", "golden@s")
+    lab.rbd("clone", "--rbd-default-clone-format=2", "golden@s", "image")
+    with lab.image("image") as image:
+        image.write(b"n" * BLOCK, 0)
+        image_id, first_object = image.id(), f"{image.block_name_prefix()}.{0:016x}"
+    disk = Disk(lab, "image")
+    assert disk.read(0, BLOCK) == b"n" * BLOCK
+    assert_reads_fail_after_a_removal(lab, disk, "half-way", image_id, first_object)
+
+
+def assert_reads_fail_after_a_removal(lab, disk, removal, image_id, first_object):
     disk.gateway.pause()
     with lab.image("image", read_only=True) as image:
         wait_for(lambda: not list(image.watchers_list()), "the watches to time out", 60, interval_s=0.5)

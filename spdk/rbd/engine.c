@@ -106,14 +106,17 @@ static void step_done(struct letter *letter)
         conclude(request, 0);
 }
 
-/* librbd does not say where its zeros came from. A miscompare may be with such zeros too. */
+/*
+ * librbd does not say where its zeros came from, nor whether a clone's data is its parent's, which it reads in place of
+ * a missing object. A miscompare may be with either too.
+ */
 static bool may_stem_from_absence(struct rbd_request *request)
 {
     struct progress *progress = progress_of(request);
     const struct iovec *read = request->operation == RBD_READ ? request->data.iovs : &progress->scratch;
 
     if (step_reads(request) && (uint64_t)progress->step_result == request->length)
-        return has_zero_sector((struct span){read, 0, request->length});
+        return progress->image->is_clone || has_zero_sector((struct span){read, 0, request->length});
     return progress->step_result == -EILSEQ;
 }
 

@@ -43,6 +43,7 @@ struct rbd_image {
     char header_object[80];
     uint64_t stripe_unit, update_watch;
     bool cache_forced; /* by the pool's or the image's metadata, which beat the client's options */
+    bool is_clone;     /* or was, when it was opened */
     struct header_watch *watch;
     struct presence *presence;
 

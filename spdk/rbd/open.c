@@ -77,13 +77,15 @@ static int check_caches(struct rbd_image *image, struct job *job)
 
 static int read_layout(struct rbd_image *image)
 {
-    uint64_t size;
+    uint64_t size, overlap;
     uint8_t old_format;
     int rc;
 
     if ((rc = rbd_get_old_format(image->handle, &old_format)) < 0 || (rc = rbd_get_size(image->handle, &size)) < 0 ||
-        (rc = rbd_get_stripe_unit(image->handle, &image->stripe_unit)) < 0)
+        (rc = rbd_get_stripe_unit(image->handle, &image->stripe_unit)) < 0 ||
+        (rc = rbd_get_overlap(image->handle, &overlap)) < 0)
         return rc;
+    image->is_clone = overlap > 0;
     image->size_bytes = size;
     if (old_format)
         snprintf(image->header_object, sizeof(image->header_object), "%s.rbd", image->spec.rbd_name);

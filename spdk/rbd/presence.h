@@ -1,6 +1,6 @@
 /*
- * Ceph reads a missing object as zeros, whether it was never written or its image or pool has been removed. So zeros go
- * to a host only while the image is known to be present:
+ * Ceph reads a missing object as zeros, or from a clone's parent, whether it was never written or its image or pool has
+ * been removed. So such an answer goes to a host only while the image is known to be present:
  *
  *  - librbd removes no image that has a watcher, and an OSD keeps a watch for a set time after it last heard from it;
  *  - librados takes a pool's objects for missing only once its own OSD map lacks the pool, which we can see.
