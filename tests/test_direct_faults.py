@@ -224,6 +224,20 @@ def test_a_write_that_is_stranded_when_the_osds_turn_secure_is_answered(lab, dis
     assert lab.ioctx.read(object_name(lab, 0), BLOCK) == MARK
 
 
+@pytest.mark.long
+def test_a_stranded_write_is_redone_through_librbd_when_its_pool_gets_a_cache_tier(lab, disk):
+    lab.ceph("osd", "pool", "create", "cache", "1")
+    with direct_traffic_held(disk.gateway) as ports:
+        write = start_held_write(disk, ports, 0, NEW)
+        lab.ceph("osd", "tier", "add", lab.pool, "cache")
+        lab.ceph("osd", "tier", "cache-mode", "cache", "writeback", "--yes-i-really-mean-it")
+        lab.ceph("osd", "tier", "set-overlay", lab.pool, "cache")
+        write.result(25).check()
+        disk.write(0, MARK)
+    assert disk.path.fallbacks["connection_lost"] == 1
+    assert disk.read(0, BLOCK) == lab.image_bytes("image")[:BLOCK] == MARK
+
+
 def test_ceph_counts_direct_writes_as_writes_alone(lab, disk):
     def counters():
         osd = json.loads(lab.ceph("tell", "osd.0", "perf", "dump", "osd"))["osd"]

@@ -85,7 +85,7 @@ void command_parse(struct rbd_io *io)
     request->length = bdev_io->u.bdev.num_blocks * bdev_io->bdev->blocklen;
     request->home = io->lane->reactor->mailbox;
     request->declined = REASON_NONE;
-    request->resent = request->needs_lease = request->needs_presence = false;
+    request->resent = request->voided_by_map = request->needs_lease = request->needs_presence = false;
 
     struct range whole = {request->offset, request->offset + request->length}, none = {0};
     io->claim.changed = rbd_changes_data(request->operation) ? whole : none;

@@ -3,6 +3,7 @@
 #include "spdk/likely.h"
 
 #include "rbd/engine.h"
+#include "rbd/latest_map.h"
 
 /* librbd starts a request for every object of a range at once, so a long range goes in pieces. */
 #define ZEROING_STRIPES 32
@@ -32,7 +33,7 @@ static void librbd_done(struct rbd_request *request)
     }
 }
 
-static void lock_awaited(struct rbd_request *request)
+static void resume_after_wait(struct rbd_request *request)
 {
     if (request->result < 0)
         io_of(request)->dispatched(io_of(request), request->result);
@@ -46,7 +47,7 @@ static void librbd_answered(struct rbd_request *request)
     struct direct_lane *direct = io->lane->direct;
 
     if (direct && spdk_unlikely(request->result == -EROFS) && io->lock_attempts++ < MAX_LOCK_ATTEMPTS) {
-        request->done = lock_awaited;
+        request->done = resume_after_wait;
         if (direct_await_lock(direct, request))
             return;
     }
@@ -80,7 +81,11 @@ static void fall_back(struct rbd_io *io, enum reason reason)
     rbd_bdev_count(io->lane->rbd, reason);
     counter_add(&io->lane->counters.librbd_ios, 1);
     io->lock_attempts = 0;
-    send_to_librbd(io);
+    if (spdk_likely(!io->request.voided_by_map))
+        return send_to_librbd(io);
+    /* librbd's copy then carries that map's epoch, so no OSD takes it and the old one afterwards. */
+    io->request.done = resume_after_wait;
+    await_latest_map(&io->lane->rbd->image, &io->request);
 }
 
 static void direct_answered(struct rbd_request *request)

@@ -84,6 +84,7 @@ static void piece_done(struct osd_request *osd)
 
     if (spdk_unlikely(trouble))
         request->declined = trouble;
+    request->voided_by_map |= request->operation == RBD_WRITE && osd->unanswered && osd->exposed.epoch;
     request->resent |= osd->envelope.attempt > 0;
     if (--progress->pending > 0)
         return;

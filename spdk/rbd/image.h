@@ -49,6 +49,7 @@ struct rbd_image {
 
     /* Any thread. */
     _Atomic uint64_t size_bytes;
+    pthread_mutex_t size_lock; /* for the jobs that read it, so that the latest size is stored last */
     atomic_bool gone;
     atomic_uint users;
 

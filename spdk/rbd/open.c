@@ -176,6 +176,7 @@ int rbd_image_open(struct rbd_image *image, struct job *job)
         return job_fail(job, exit_if_fenced(rc), "Cannot open pool %s", spec->pool_name);
     rados_ioctx_set_namespace(image->pool, spec->namespace_name);
     image->update_watch = NO_UPDATE_WATCH;
+    pthread_mutex_init(&image->size_lock, NULL);
     struct lineage lineage;
     if ((rc = open_handle(image, &lineage, job)) < 0)
         rados_ioctx_destroy(image->pool);
@@ -189,11 +190,14 @@ int rbd_image_open(struct rbd_image *image, struct job *job)
 int rbd_image_read_size(struct rbd_image *image, struct job *job)
 {
     uint64_t size;
-    int rc = exit_if_fenced(rbd_get_size(image->handle, &size));
 
+    pthread_mutex_lock(&image->size_lock);
+    int rc = exit_if_fenced(rbd_get_size(image->handle, &size));
+    if (rc == 0)
+        image->size_bytes = size;
+    pthread_mutex_unlock(&image->size_lock);
     if (rc < 0)
         return job_fail(job, rc, "Cannot read the header of image %s/%s", image->spec.pool_name, image->spec.rbd_name);
-    image->size_bytes = size;
     return 0;
 }
 

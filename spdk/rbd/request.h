@@ -37,6 +37,7 @@ struct rbd_request {
     int result;           /* 0 or -errno */
     enum reason declined; /* the engine gave up, and none of its attempts can still take effect */
     bool resent;
+    bool voided_by_map;  /* it is declined, and only an OSD with a recent map is sure to drop the copy that was sent */
     bool needs_lease;    /* the answer may not have come from an OSD: see lease.h */
     bool needs_presence; /* the answer would be the same if the image were gone: see presence.h */
 
