@@ -3,7 +3,12 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from support.nvme import DISCOVERY_NQN, HOST_NQN, Controller, discover
+from support.roster import amend_roster
+
+from control.model.records import Socket
+from control.model.roster import Member, Path, Report
 
 pytestmark = pytest.mark.lab(gateways=2)
 
@@ -102,3 +107,19 @@ def test_nvme_stas_follows_the_group(lab, guest, wait_for):
     wait_for(lambda: live_paths(guest) == everywhere(lab, first), timeout_s=180, interval_s=2)
     second = lab.subsystem()
     wait_for(lambda: live_paths(guest) == everywhere(lab, first, second), timeout_s=120, interval_s=2)
+
+
+@pytest.mark.lab(gateways=1)
+def test_sixteen_peers_with_sixteen_ipv6_listeners_each_are_all_listed(lab, wait_for):
+    nqn = lab.subsystem()
+
+    def peer(number):
+        sockets = [Socket(f"2001:db8:1111:2222:3333:4444:{0x1000 + number:x}:{0x1000 + n:x}", 44200) for n in range(16)]
+        # The gateway does not probe a listener of this kind, and gives a starting peer 30 s for its first beat.
+        paths = tuple(Path(socket._replace(transport="RDMA"), False) for socket in sockets)
+        name = f"peer{number}"
+        return Member(name, number, name, "", 0, name, "", name, report=Report(paths={nqn: paths}, starting=True))
+
+    peers = {f"peer{number}": peer(number) for number in range(2, 18)}
+    amend_roster(lab, lambda roster: replace(roster, members=roster.members | peers))
+    wait_for(lambda: len(paths(discover(lab.gateway.addr))) == 1 + 16 * 16, timeout_s=10)

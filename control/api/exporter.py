@@ -2,6 +2,7 @@
 
 import collections
 import errno
+import logging
 import socket
 import ssl
 import threading
@@ -20,9 +21,12 @@ from control.api.callers import Callers
 from control.model.config import MtlsSection
 from control.model.errors import GatewayError
 
+log = logging.getLogger(__name__)
+
 # Gathers the metrics for a trusted caller, or for any other. It is called on the connection's thread.
 Gather = Callable[[bool], Iterable[Metric]]
 
+_RETRY_SEC = 1
 _SILENCE_SEC = 10
 _UNTRUSTED_CONNECTIONS = 64
 _UNTRUSTED_CONNECTIONS_PER_ADDRESS = 4
@@ -98,15 +102,43 @@ class _Server(ThreadingMixIn, WSGIServer):
         """Only a broken or silent connection gets here, and anybody could fill the log with those."""
 
 
-def serve(address: str, port: int, tls: MtlsSection | None, callers: Callers, gather: Gather) -> None:
-    try:
-        server = _Server(address, port, callers)
-        if tls:
-            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            context.load_cert_chain(tls.server_cert, tls.server_key)
+def serve(
+    address: str, port: int, tls: MtlsSection | None, callers: Callers, gather: Gather, report: Callable[[str], None]
+) -> None:
+    """A port that cannot be had is tried again until it can. `report` is told why not, and then ""."""
+    context = _load_certificate(tls) if tls else None
+
+    def run() -> None:
+        server = _listen(address, port, callers, report)
+        if context:
             # Each handshake is left to its connection's thread, so that a silent caller holds up no other.
             server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+        server.set_app(_Application(gather, callers))
+        server.serve_forever()
+
+    threading.Thread(target=run, name="metrics", daemon=True).start()
+
+
+def _load_certificate(tls: MtlsSection) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(tls.server_cert, tls.server_key)
     except OSError as error:
-        raise GatewayError(errno.EADDRINUSE, f"Cannot serve metrics on port {port}: {error}") from None
-    server.set_app(_Application(gather, callers))
-    threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
+        raise GatewayError(errno.EINVAL, f"Cannot load [mtls] server_cert and server_key: {error}") from None
+    return context
+
+
+def _listen(address: str, port: int, callers: Callers, report: Callable[[str], None]) -> _Server:
+    complaint = ""
+    while True:
+        try:
+            server = _Server(address, port, callers)
+        except OSError as error:
+            if not complaint:
+                complaint = f"Cannot serve metrics on port {port}: {error}"
+                log.warning("%s", complaint)
+                report(complaint)
+            time.sleep(_RETRY_SEC)
+        else:
+            report("")
+            return server

@@ -262,8 +262,11 @@ def serve_metrics(node: Node, callers: Callers) -> None:
         families.add("refused_calls_total", callers.refusals)
         return families.by_name.values()
 
+    def report(failure: str) -> None:
+        node.metrics_failure = failure
+
     # cephadm's Prometheus scrapes the host's main address, which need not be the management one.
     management = names.parse_address(config.addr)
     address = str(management) if management.is_loopback else "0.0.0.0" if management.version == 4 else "::"
     tls = node.config.mtls if config.prometheus_exporter_ssl else None
-    exporter.serve(address, config.prometheus_port, tls, callers, gather)
+    exporter.serve(address, config.prometheus_port, tls, callers, gather, report)

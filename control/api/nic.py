@@ -125,9 +125,10 @@ async def list_volumes(agent: Agent, request: pb.list_volumes_req) -> pb.nic_vol
 async def get_nic_status(agent: Agent, request: pb.get_nic_status_req) -> pb.nic_status:
     problems = [paths.app.problem for paths in agent.initiators if not paths.app.running]
     volumes = [_describe(agent, found) for found in await _examine_all(agent)]
-    return pb.nic_status(
-        version=VERSION, host_nqn=agent.host_nqn, ready=not problems, problems=problems, volumes=volumes
-    )
+    ready = not problems
+    if agent.metrics_failure:
+        problems.append(agent.metrics_failure)
+    return pb.nic_status(version=VERSION, host_nqn=agent.host_nqn, ready=ready, problems=problems, volumes=volumes)
 
 
 @rpc.change
@@ -203,5 +204,8 @@ def serve_metrics(agent: Agent, callers: Callers) -> None:
         refusals = CounterMetricFamily("ceph_nvmeof_nic_refused_calls", text, callers.refusals)
         return [*asyncio.run_coroutine_threadsafe(gathering, loop).result(), refusals]
 
+    def report(failure: str) -> None:
+        agent.metrics_failure = failure
+
     tls = agent.config.mtls if config.prometheus_exporter_ssl else None
-    exporter.serve(str(names.parse_address(config.addr)), config.prometheus_port, tls, callers, gather)
+    exporter.serve(str(names.parse_address(config.addr)), config.prometheus_port, tls, callers, gather, report)

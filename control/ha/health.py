@@ -22,6 +22,8 @@ def problems(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Pr
     """Each with the gateway that has it, or "" for the group."""
     if node.target_failure:
         yield node.name, Problem("gateway", node.name, node.target_failure)
+    if node.metrics_failure:
+        yield node.name, Problem("metrics", node.name, node.metrics_failure)
     for member in roster.members.values():
         if not (member.incarnation or member.drained):
             yield member.name, Problem("gateway", member.name, "It is down: start it, or drain it if it is meant to be")

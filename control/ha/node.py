@@ -79,6 +79,7 @@ class Node:
         self.registrations: dict[str, Registration] = {}
         self._incarnation: _Incarnation | None = None
         self.target_failure = ""
+        self.metrics_failure = ""
         self.io_stats_enabled = config.gateway.io_stats_enabled
         self.monitor_threads = Threads("monitor", 2)
         # We hold the management port, so an earlier gateway in this seat has ended, and its target with it.

@@ -64,6 +64,7 @@ class Agent:
         self.initiators = [own, snap] if config.nic.snap_socket else [own]
         self.own = own.app
         self.volumes = Volumes(config, self.store, self._keys, own, snap, self.host_nqn)
+        self.metrics_failure = ""
         self._jobs = Jobs()
         self._requests: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
         for volume in list(self.store.card.volumes.values()):

@@ -11,7 +11,7 @@ from pathlib import Path
 from control.model.config import Config
 from control.model.errors import GatewayError, require
 from control.target import network
-from control.target.rpc import Rpc
+from control.target.rpc import PATCHED_REQUEST_BYTES, Rpc
 from control.target.tuning import Tuning, tune
 
 # Each image is opened on a thread of its own, whose heap would otherwise keep 2 MiB pages that it hardly uses.
@@ -60,7 +60,7 @@ async def _connect(process: asyncio.subprocess.Process, socket: Path, timeout_se
         require(process.returncode is None, f"The target ended at once with status {process.returncode}", errno.EIO)
         require(asyncio.get_running_loop().time() < deadline, f"The target did not open {socket}", errno.ETIMEDOUT)
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
-            return await Rpc.connect(socket)
+            return await Rpc.connect(socket, PATCHED_REQUEST_BYTES)
 
 
 async def _initialize(rpc: Rpc, config: Config, tuning: Tuning, io_stats: bool) -> None:

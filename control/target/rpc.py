@@ -11,8 +11,9 @@ import msgspec
 
 from control.model.errors import GatewayError
 
-# SPDK's server drops a connection whose request does not fit its buffer.
-_MAX_REQUEST_BYTES = 32 * 1024
+# SPDK's server drops a connection whose request does not fit its buffer. A patch enlarges that in our own target.
+_STOCK_REQUEST_BYTES = 32 * 1024
+PATCHED_REQUEST_BYTES = 256 * 1024
 
 
 class TargetError(GatewayError):
@@ -29,7 +30,8 @@ class TargetGone(GatewayError):
 
 
 class Rpc(asyncio.Protocol):
-    def __init__(self) -> None:
+    def __init__(self, max_request_bytes: int) -> None:
+        self._max_request_bytes = max_request_bytes
         self._transport: asyncio.Transport | None = None
         self._ids = itertools.count(1)
         self._pending: dict[int, tuple[str, asyncio.Future[Any]]] = {}
@@ -37,8 +39,8 @@ class Rpc(asyncio.Protocol):
         self.closed = asyncio.Event()
 
     @classmethod
-    async def connect(cls, path: Path) -> "Rpc":
-        _, rpc = await asyncio.get_running_loop().create_unix_connection(cls, str(path))
+    async def connect(cls, path: Path, max_request_bytes: int = _STOCK_REQUEST_BYTES) -> "Rpc":
+        _, rpc = await asyncio.get_running_loop().create_unix_connection(lambda: cls(max_request_bytes), str(path))
         return rpc
 
     def call(self, method: str, /, **params: Any) -> "asyncio.Future[Any]":
@@ -47,7 +49,7 @@ class Rpc(asyncio.Protocol):
             raise TargetGone
         call_id = next(self._ids)
         request = {"jsonrpc": "2.0", "id": call_id, "method": method} | ({"params": params} if params else {})
-        if len(encoded := msgspec.json.encode(request)) > _MAX_REQUEST_BYTES:
+        if len(encoded := msgspec.json.encode(request)) >= self._max_request_bytes:
             raise GatewayError(errno.E2BIG, f"The {method} request is too large for the target")
         answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._pending[call_id] = method, answer

@@ -171,6 +171,10 @@ class Gateway:
         names = Path(f"/proc/{self.target_pid}/task").glob("*/comm")
         return [int(each.parent.name) for each in names if each.read_text().strip() == name]
 
+    @property
+    def netns(self) -> str:
+        return self._details()["netns"]
+
     def on_node(self, *command, **options):
         """Runs a program, such as ip or tc, in its network namespace. The devices are hosts0 and ceph0."""
-        return run("nsenter", f"--net={self._details()['netns']}", *command, **options)
+        return run("nsenter", f"--net={self.netns}", *command, **options)
