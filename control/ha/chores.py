@@ -70,7 +70,7 @@ class Chores:
             await node.store.fresh()
         if not self._leads():
             return
-        if await upstream.is_present(node.store.object, node.registrations, node.name):
+        if await node.is_beside_upstream():
             clients: set[str] = set()
             if node.roster.upstream is not None and time.monotonic() - self._upstream_scanned > _UPSTREAM_SCAN_SEC:
                 # Now, since a frozen gateway's watches will have expired by the time that it must be fenced.
@@ -96,9 +96,7 @@ class Chores:
         node = self._node
         version = node.store.state.version
         if self._leads() and node.roster.upstream is None and version != self._migrated_version:
-            if node.vault.migration(node.store.state) and not await upstream.is_present(
-                node.store.object, node.registrations, node.name
-            ):
+            if node.vault.migration(node.store.state) and not await node.is_beside_upstream():
                 await node.store.commit(node.vault.migration)
             self._migrated_version = version
 

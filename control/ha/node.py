@@ -75,6 +75,7 @@ class Node:
         self.bindings = Bindings(self.cluster, self.store, self.images)
         self.pins = Pins(self.cluster)
         self.blocklist = Blocklist(self.cluster)
+        self._upstream = upstream.Detector(self.cluster, self.store.object, self.name)
         self.key_servers = KeyServers(config.kmip)
         self.registrations: dict[str, Registration] = {}
         self._incarnation: _Incarnation | None = None
@@ -125,6 +126,9 @@ class Node:
         self.registrations = await self.monitor_threads(read_registrations, self.cluster)
         if self._incarnation:
             self._incarnation.agent.set_registration(self.registrations.get(self.name))
+
+    async def is_beside_upstream(self) -> bool:
+        return await self._upstream.is_present(self.registrations, self.roster)
 
     async def serve(self) -> None:
         """Keeps a target running. Raises only if the first one cannot start, or another gateway has our name."""
@@ -204,7 +208,7 @@ class Node:
         manager = self.cluster.rados.get_addrs()
         me = Member(self.name, 0, self.host_name, settings.addr, settings.port, self._seat, manager, token, clients)
         registered = {name: entry.group_id for name, entry in self.registrations.items()}
-        beside_upstream = await upstream.is_present(self.store.object, self.registrations, self.name)
+        beside_upstream = await self.is_beside_upstream()
 
         def join(roster: Roster) -> Roster:
             roster = membership.join(roster, me, registered, settings.max_gws_in_grp)

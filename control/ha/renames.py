@@ -6,7 +6,6 @@ while one of those serves it.
 
 from msgspec.structs import replace
 
-from control.ha import upstream
 from control.ha.node import Node
 from control.model.records import Namespace
 from control.model.roster import Member, Roster
@@ -20,7 +19,7 @@ async def follow(node: Node) -> None:
     # Upstream would go on to remove whichever image has the old name, if the namespace is flagged for that.
     if not renamed or node.roster.upstream is not None:
         return
-    if await upstream.is_present(node.store.object, node.registrations, node.name):
+    if await node.is_beside_upstream():
         return
     updates = [(old, await _next_record(node, old, new)) for old, new in renamed]
 

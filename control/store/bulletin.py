@@ -25,7 +25,7 @@ class Hint(msgspec.Struct, frozen=True):
 
 class Bulletin:
     def __init__(self, cluster: Cluster) -> None:
-        # Not the state object: whoever watches that is taken for an upstream gateway.
+        # Not the state object: whoever watches that may be taken for an upstream gateway.
         self._object = cluster.group_object("gateways")
         self.readers: list[Callable[[Hint], None]] = []
 

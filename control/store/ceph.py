@@ -19,6 +19,9 @@ from control.model.errors import GatewayError
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# In the metadata of our entries in Ceph's service map, and never in upstream's.
+OUR_SERVICE_KEY = "ownership"
+
 # A full pool must stop neither a failover nor the deletion that frees space.
 _OPERATION_FULL_FORCE = 128
 _PAGE_KEYS = 1024
@@ -55,6 +58,11 @@ def connect(config: Config, more_options: Mapping[str, str] | None = None) -> An
     return connection
 
 
+def service_name(gateway_name: str) -> str:
+    """Its name in the service map. cephadm reports any other as stray."""
+    return gateway_name.removeprefix("client.nvmeof.")
+
+
 class Cluster:
     def __init__(self, config: Config, admin_socket: Path | None = None) -> None:
         self.admin_socket = admin_socket
@@ -81,9 +89,9 @@ class Cluster:
             self.rados.blocklist_add(address, seconds)
 
     def register_service(self, name: str) -> None:
-        # cephadm reports any other daemon name as stray.
-        daemon = name.removeprefix("client.nvmeof.")
+        daemon = service_name(name)
         metadata = {"id": daemon, "pool_name": self.pool, "daemon_type": "gateway", "group": self.group}
+        metadata[OUR_SERVICE_KEY] = "roster"
         with ceph_errors("register the gateway in the service map"):
             self.rados.service_daemon_register("nvmeof", daemon, metadata)
 

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from control.model.names import DISCOVERY_NQN
-from control.store.ceph import Cluster
+from control.store.ceph import OUR_SERVICE_KEY, Cluster
 
 # Our beacons have a listener under the discovery subsystem, and upstream's never do.
 OUR_MARK = DISCOVERY_NQN
@@ -50,4 +50,17 @@ def read_registrations(cluster: Cluster) -> dict[str, Registration]:
             epoch=answer.get("GW-epoch", answer["epoch"]),
         )
         for entry in entries
+    }
+
+
+def read_unmarked_services(cluster: Cluster) -> dict[str, str]:
+    """By name, the Ceph client of each gateway of the group in the service map that does not say that it is ours."""
+    status = cluster.ask_monitor("status") or {}
+    daemons = status.get("servicemap", {}).get("services", {}).get("nvmeof", {}).get("daemons", {})
+    daemons.pop("summary", None)
+    return {
+        name: daemon["addr"]
+        for name, daemon in daemons.items()
+        if (daemon["metadata"].get("pool_name"), daemon["metadata"].get("group")) == (cluster.pool, cluster.group)
+        and OUR_SERVICE_KEY not in daemon["metadata"]
     }
