@@ -109,9 +109,11 @@ class Chores:
 
     async def _renew_fences(self) -> None:
         if self._leads():
-            for fence in self._node.roster.fences:
-                if not fence.dead:
-                    await self._node.blocklist.add(fence)
+            now = int(time.time())
+            roster = await self._node.rosters.amend(lambda roster: membership.age_fences(roster, now))
+            for fence in roster.fences:
+                if fence.done and not fence.dead:
+                    await self._node.blocklist.renew(fence, now)
 
     async def _rebalance(self) -> None:
         node, settings, now = self._node, self._node.config.gateway, time.monotonic()

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from control.model.errors import GatewayError
-from control.model.roster import Fence, Member, Report, Roster
+from control.model.roster import UNCONFIRMED_FENCE_SEC, Fence, Member, Report, Roster
 
 # Enough for the addresses whose image locks may still be unbroken; librbd breaks older ones itself, slowly.
 _DEAD_FENCES_KEPT = 8
@@ -44,6 +44,19 @@ def finish_fence(roster: Roster, incarnation: str) -> Roster:
     fences = [replace(fence, done=True) if fence.incarnation == incarnation else fence for fence in roster.fences]
     forgotten = [fence for fence in fences if fence.done and fence.dead][:-_DEAD_FENCES_KEPT]
     return replace(roster, fences=tuple(f for f in fences if f not in forgotten), fences_done=roster.fences_done + 1)
+
+
+def age_fences(roster: Roster, now: int) -> Roster:
+    """Dates the fences that need renewing, and forgets those whose time is up."""
+    fences = []
+    for fence in roster.fences:
+        if fence.dead or not fence.done:
+            fences.append(fence)
+        elif not fence.renewed_since:
+            fences.append(replace(fence, renewed_since=now))
+        elif now < fence.renewed_since + UNCONFIRMED_FENCE_SEC:
+            fences.append(fence)
+    return replace(roster, fences=tuple(fences))
 
 
 def join(roster: Roster, newcomer: Member, registered: Mapping[str, int], most: int) -> Roster:

@@ -7,6 +7,8 @@ from control.model.records import Socket
 ROSTER_FORMAT = 1
 # Tells this release's gateways from the first one's, which drops any new field of a member when it rewrites the roster.
 INCARNATION_PREFIX = "2-"
+# How long a target stays blocklisted when nobody knows that it has ended.
+UNCONFIRMED_FENCE_SEC = 30 * 86400
 _CONTROLLER_IDS_PER_GATEWAY = 2040
 
 
@@ -86,6 +88,8 @@ class Fence(Struct, frozen=True):
     # The process is known to have ended, so it has no lease, and its blocklist entries may expire.
     dead: bool = False
     done: bool = False
+    # The Unix time of its entries' first renewal. The first release drops this, which only prolongs them.
+    renewed_since: int = 0
 
 
 class Roster(Struct, frozen=True):

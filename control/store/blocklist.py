@@ -2,13 +2,14 @@
 
 import asyncio
 
-from control.model.roster import Fence
+from control.model.roster import UNCONFIRMED_FENCE_SEC, Fence
 from control.store.ceph import Cluster, Threads
 
 # A dead process's writes can linger only in the network. A frozen one's can wake up at any time, so its entries
 # are renewed, and outlast a long outage of the whole group.
 _DEAD_SEC = 3600
-_UNCONFIRMED_SEC = 30 * 86400
+# A renewal replaces the expiry, so a clock that is far ahead must not be able to end a fence there and then.
+_SHORTEST_RENEWAL_SEC = 86400
 
 
 class Blocklist:
@@ -17,6 +18,12 @@ class Blocklist:
         self._threads = Threads("blocklist", 128)
 
     async def add(self, fence: Fence) -> None:
-        seconds = _DEAD_SEC if fence.dead else _UNCONFIRMED_SEC
+        await self._add(fence, _DEAD_SEC if fence.dead else UNCONFIRMED_FENCE_SEC)
+
+    async def renew(self, fence: Fence, now: int) -> None:
+        """Restores entries that somebody has removed or shortened, without putting off their end."""
+        await self._add(fence, max(fence.renewed_since + UNCONFIRMED_FENCE_SEC - now, _SHORTEST_RENEWAL_SEC))
+
+    async def _add(self, fence: Fence, seconds: int) -> None:
         # All at once, since the monitor commits about one proposal a second.
         await asyncio.gather(*(self._threads(self._cluster.blocklist, address, seconds) for address in fence.clients))
