@@ -166,7 +166,7 @@ class Node:
             token = INCARNATION_PREFIX + secrets.token_hex(8)
             group_id = await self._join(token, await clients.connect_first())
             clients.start(lambda address: self._record_client(token, address))
-            await self._start_lease(target, clients.all[0].name, token)
+            await self._start_lease(target, clients.heartbeat.name, token)
             # After joining, so that no peer can have stopped waiting for a change that we miss.
             await self.store.fresh()
             context = Context(self.config, self.store, self.bindings, target.rpc)

@@ -27,12 +27,15 @@ class Clients:
         self._images_per_client = config.spdk.bdevs_per_cluster or config.spdk.flat_bdevs_per_cluster
         count = 1 if self._images_per_client else target.tuning.shared_clients
         self.all = [Client(next(self._names), 0) for _ in range(count)]
+        # No image uses it, so that no beat waits behind data, in a socket or for one of Ceph's threads.
+        self.heartbeat = Client("heartbeat", 0)
         self._record: Callable[[str], Awaitable[None]] | None = None
 
     async def connect_first(self) -> tuple[str, ...]:
         """Returns their addresses, which the caller must record before `start`."""
-        await asyncio.gather(*map(self._connect, self.all))
-        return tuple(client.address for client in self.all)
+        first = [*self.all, self.heartbeat]
+        await asyncio.gather(*map(self._connect, first))
+        return tuple(client.address for client in first)
 
     def start(self, record: Callable[[str], Awaitable[None]]) -> None:
         self._record = record
