@@ -14,6 +14,7 @@ from control.ha.node import Node
 from control.model.errors import GatewayError
 from control.model.roster import Roster
 from control.model.state import Change
+from control.store.monitor import is_ceph_unwell
 from control.target.rpc import TargetGone
 
 log = logging.getLogger(__name__)
@@ -131,10 +132,14 @@ class Chores:
             return
         # Pins are written before their move is committed, so these are complete for as long as the version holds.
         change = balance.rebalance(state, roster, gone, await node.pins.read(), settings.max_ns_to_change_lb_grp)
-        if change:
-            await node.store.commit(lambda newest: change if newest.version == state.version else Change())
-        else:
+        if not change:
             self._balanced = situation
+            return
+        if await node.monitor_threads(is_ceph_unwell, node.cluster):
+            return
+        # Without monitors that answer can take any time, and the gateways may have changed meanwhile.
+        if node.roster.members == roster.members:
+            await node.store.commit(lambda newest: change if newest.version == state.version else Change())
 
     async def _forget_removed_gateways(self) -> None:
         registrations = self._node.registrations

@@ -71,6 +71,8 @@ class Cluster:
         self.rados = connect(config, {"admin_socket": str(admin_socket or ""), "admin_socket_mode": "0600"})
         with ceph_errors(f"open pool {self.pool!r}"):
             self.ioctx = self.rados.open_ioctx(self.pool)
+        # A watch counts as a write, and would wait for room.
+        self.ioctx.set_osdmap_full_try()
         self.fsid: str = self.rados.get_fsid()
 
     def group_object(self, suffix: str) -> "OmapObject":

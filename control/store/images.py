@@ -165,6 +165,8 @@ class Images:
         with contextlib.suppress(ImageGone), self._pool(image, "remove") as ioctx:
             whole = not self.directory.lacks_a_pool(image.id)
             require(whole, f"Image {image} was left in place, since it lacks a pool: use `rbd rm`", errno.ENODEV)
+            # As `rbd rm` does, since this is how a full pool gets room.
+            ioctx.set_osdmap_full_try()
             while True:
                 # librbd removes by name only, so the name is looked up anew just before each try.
                 image = self.directory.locate(image.id, image.spec)

@@ -9,6 +9,8 @@ from control.store.ceph import OUR_SERVICE_KEY, Cluster
 # Our beacons have a listener under the discovery subsystem, and upstream's never do.
 OUR_MARK = DISCOVERY_NQN
 
+_STALLING_CHECKS = frozenset({"OSD_FULL", "POOL_FULL", "PG_AVAILABILITY", "SLOW_OPS"})
+
 
 @dataclass(frozen=True)
 class Registration:
@@ -64,3 +66,9 @@ def read_unmarked_services(cluster: Cluster) -> dict[str, str]:
         if (daemon["metadata"].get("pool_name"), daemon["metadata"].get("group")) == (cluster.pool, cluster.group)
         and OUR_SERVICE_KEY not in daemon["metadata"]
     }
+
+
+def is_ceph_unwell(cluster: Cluster) -> bool:
+    """Whether some I/O is likely to be stuck, so that an image might not drain."""
+    health = cluster.ask_monitor("health") or {}
+    return not _STALLING_CHECKS.isdisjoint(health.get("checks", ()))
