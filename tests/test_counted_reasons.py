@@ -50,7 +50,7 @@ def test_a_gateway_shows_each_reason_with_its_count(lab):
     before = events()
     disk.read_until_direct(0, len(DATA))
     lab.ceph("osd", "down", "0")
-    wait_for(lambda: events() > before)
+    wait_for(lambda: disk.read(0, len(DATA)) and events() > before)
 
 
 @pytest.mark.lab(gateways=0)
