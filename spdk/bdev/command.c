@@ -100,7 +100,9 @@ static void record_latency(struct rbd_io *io, struct spdk_bdev_io *bdev_io)
         return;
     enum direction direction = bdev_io->type == SPDK_BDEV_IO_TYPE_READ ? DIRECTION_READ : DIRECTION_WRITE;
     uint64_t first_bound_ticks = spdk_get_ticks_hz() * LATENCY_FIRST_BOUND_US / SPDK_SEC_TO_USEC;
-    uint64_t units = (spdk_get_ticks() - spdk_bdev_io_get_submit_tsc(bdev_io)) / spdk_max(first_bound_ticks, 1);
+    /* When this reactor woke for the answer, which is close enough and saves reading the clock. */
+    int64_t ticks = spdk_thread_get_last_tsc(io->lane->owner) - spdk_bdev_io_get_submit_tsc(bdev_io);
+    uint64_t units = spdk_max(ticks, 0) / spdk_max(first_bound_ticks, 1);
     unsigned bucket = units ? spdk_min(64 - __builtin_clzll(units), LATENCY_BUCKETS - 1) : 0;
     counter_add(&io->lane->counters.latency[direction][bucket], 1);
 }

@@ -38,20 +38,23 @@ void pacing_note_command(const struct spdk_nvmf_request *request)
 /* Commands that wait, in admission or for a sick Ceph, are no load. */
 static uint64_t moving_commands(const struct spdk_nvmf_poll_group *group)
 {
-    uint64_t stuck_before_tsc = spdk_get_ticks() - STUCK_MS * spdk_get_ticks_hz() / 1000, all = 0, young = 0;
+    uint64_t stuck_before_tsc = spdk_get_ticks() - STUCK_MS * spdk_get_ticks_hz() / 1000, all = 0, stuck = 0;
     const struct spdk_nvmf_qpair *qpair;
     const struct spdk_nvmf_request *req;
 
     TAILQ_FOREACH (qpair, &group->qpairs, link) {
         if (qpair->qid == 0)
             continue;
+        all += qpair->queue_depth;
+        /* The oldest come first. */
         TAILQ_FOREACH (req, &qpair->outstanding, link) {
-            all++;
-            young += req->received_tsc == 0 || req->received_tsc > stuck_before_tsc;
+            if (req->received_tsc == 0 || req->received_tsc > stuck_before_tsc)
+                break;
+            stuck++;
         }
     }
     uint64_t waiting = admission_waiting_here();
-    return spdk_min(young, all - spdk_min(waiting, all));
+    return all - spdk_min(spdk_max(stuck, waiting), all);
 }
 
 static void sample(uint64_t now)
