@@ -142,6 +142,21 @@ def test_a_read_waits_for_a_dead_hosts_write(disk, other, opcode):
     assert future.result(60).check().data == (HELD if opcode == Io.READ else b"")
 
 
+@pytest.mark.parametrize("sign", ["it is preempted", "it connects again"])
+def test_a_read_waits_for_the_write_of_a_host_that_may_have_died_silently(lab, disk, other, sign):
+    disk.host.register(disk.nsid, 1)
+    other.register(disk.nsid, 2)
+    disk.write_until_direct(OLD, 0)
+    with write_held(disk, other) as (_, free_queue):
+        if sign == "it is preempted":
+            other.acquire(disk.nsid, 2, WRITE_EXCLUSIVE, action=PREEMPT, preempted=1)
+        else:
+            lab.connect(disk.export, disk.gateway)
+        (read,) = free_queue.submit(other.read_command(disk.nsid, 0, 1))
+        comes_to_wait(disk, read)
+    assert read.result(60).check().data == HELD
+
+
 def test_nothing_else_waits_for_a_live_hosts_write(disk, other):
     def answer(command):
         return free_queue.submit(command)[0].result(10).check()

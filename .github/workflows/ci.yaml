@@ -46,6 +46,7 @@ jobs:
           persist-credentials: false
           fetch-depth: 0
       - run: make test-long chaos
+      - run: make test-sanitized fuzz && make test-sanitized SANITIZER=thread
 
   # Needs the variables IMAGE_REPOSITORY (REGISTRY/NAMESPACE) and REGISTRY_USER, and the secret REGISTRY_PASSWORD.
   publish:

@@ -118,6 +118,6 @@ static void request_completed(struct spdk_nvmf_request *req)
 
 static __attribute__((constructor)) void install(void)
 {
-    g_nvmf_app_hooks.io_gate = take_in;
+    g_nvmf_app_hooks.io_intake = take_in;
     g_nvmf_app_hooks.request_completed = request_completed;
 }
