@@ -167,9 +167,11 @@ def build(name: str, release: str = "") -> str:
 @functools.cache
 def _build(tree: Tree, name: str) -> str:
     tag, alias = _hashed_tag(tree, name), f"localhost/nvmeof-{name}:{tree.label}"
-    if tag in _present():
-        if _present()[tag] != _present().get(alias):
-            run(engine(), "tag", tag, alias)
+    if tag in _present() and _present()[tag] == _present().get(alias):
+        return tag
+    # An image that we have not named may have been removed by another lab since the list was made.
+    if tag in _list():
+        run(engine(), "tag", tag, alias)
         return tag
     for parent in REFERENCE.findall(stages(tree)[name]):
         _build(tree, parent)
