@@ -1,8 +1,10 @@
 """Placing, loading and timing the lab's processes."""
 
 import contextlib
+import math
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -70,15 +72,21 @@ def spdk_perf(
 
 @dataclass
 class Load:
-    iops: float = 0  # Known once it has ended.
+    """Known once it has ended."""
+
+    iops: float = 0
+    p99_us: float = math.inf  # Needs spdk_nvme_perf's -L.
 
 
 @contextlib.contextmanager
-def initiator(command: list[str], seconds: int, what: str) -> Iterator[Load]:
-    """Enters when its I/O begins, and leaves when it has ended. Any I/O error ends the benchmark."""
+def initiator(command: list[str], seconds: int, what: str, starved_after_s: int = 0) -> Iterator[Load]:
+    """Enters when its I/O begins, and leaves when it has ended. Any I/O error ends the benchmark.
+
+    So does a command that is never answered, unless `starved_after_s` says how much longer to wait for a result of 0.
+    """
     # It spins, so it gets only the time that the OSD leaves on their core.
     # That policy holds within one control group alone, so it runs in Ceph's container.
-    prefix = ["timeout", "-sKILL", str(seconds + 30), "chrt", "--idle", "0", "stdbuf", "-oL"]
+    prefix = ["timeout", "-sKILL", str(seconds + (starved_after_s or 30)), "chrt", "--idle", "0", "stdbuf", "-oL"]
     _OUTPUT.unlink(missing_ok=True)
     os.mkfifo(_OUTPUT)
     lab_command("spawn", _OUTPUT.stem, "sh", "-c", '"$@"; echo "exit status $?"', "sh", *prefix, *command)
@@ -89,6 +97,11 @@ def initiator(command: list[str], seconds: int, what: str) -> Iterator[Load]:
         yield load
         output += stream.read()
     total = re.search(r"^Total\s*:\s*([0-9.]+)", output, re.MULTILINE)
-    if not (output.endswith("exit status 0\n") and total and float(total[1])) or "completed with error" in output:
+    errors = "completed with error" in output
+    if starved_after_s and output.endswith(f"exit status {128 + signal.SIGKILL}\n") and not errors:
+        return
+    if errors or not (output.endswith("exit status 0\n") and total and float(total[1])):
         raise SystemExit(f"{what} failed:\n{output[-3000:]}")
     load.iops = float(total[1])
+    if p99 := re.search(r"^\s*99\.0+% :\s*([0-9.]+)us", output, re.MULTILINE):
+        load.p99_us = float(p99[1])

@@ -34,8 +34,8 @@ def in_turn(sides: Sequence[T], turn: int) -> list[T]:
     return [*sides[first:], *sides[:first]]
 
 
-def create_image(ioctx: rados.Ioctx, name: str, size: int, filled: bool) -> None:
-    rbd.RBD().create(ioctx, name, size)
+def create_image(ioctx: rados.Ioctx, name: str, size: int, filled: bool, data_pool: str | None = None) -> None:
+    rbd.RBD().create(ioctx, name, size, data_pool=data_pool)
     if not filled:
         return
     data = random.Random(0).randbytes(4 * MIB)

@@ -45,7 +45,7 @@ def _observe(pids: list[int], method: Method) -> tuple[float, int, float]:
         return cores, threads, memory_mib
 
 
-def _initiator(side: Target, workload: Workload, method: Method) -> list[str]:
+def initiator_command(side: Target, workload: Workload, method: Method) -> list[str]:
     transport = f"trtype:TCP adrfam:IPv4 traddr:{side.gateway.addr} trsvcid:4420 subnqn:{side.nqn(workload.layout)}"
     load = workload.pattern, workload.io_bytes, workload.depth
     if workload.one_queue:
@@ -65,8 +65,9 @@ def _through_target(side: Target, workload: Workload, method: Method) -> Sample:
     pids = list(side.gateway.processes())
     if workload.pattern == "idle":
         return Sample(0, *_observe(pids, method))
+    command = initiator_command(side, workload, method)
     try:
-        with initiator(_initiator(side, workload, method), method.seconds, f"{workload.name} on {side.name}") as load:
+        with initiator(command, method.seconds, f"{workload.name} on {side.name}") as load:
             observed = _observe(pids, method)
     except SystemExit as failure:
         raise SystemExit(f"{failure}\n{side.gateway.logs()[-3000:]}") from None

@@ -51,12 +51,16 @@ class Side(ABC):
     def nqn(self, layout: Layout) -> str:
         return f"nqn.2016-06.io.spdk:{self.name}-{layout.name}"
 
+    def export(self, layout: Layout) -> None:
+        """Once, and while it is awake."""
+        if layout not in self.images:
+            self.images[layout] = layout.create(self.lab.ioctx, self.name)
+            self.attach(self.nqn(layout), self.images[layout])
+
     @contextlib.contextmanager
     def serving(self, layout: Layout) -> Iterator[None]:
         with self.awake():
-            if layout not in self.images:
-                self.images[layout] = layout.create(self.lab.ioctx, self.name)
-                self.attach(self.nqn(layout), self.images[layout])
+            self.export(layout)
             yield
             if layout.single_use:
                 self.detach(self.nqn(layout), self.images[layout])
@@ -79,6 +83,10 @@ class Target(Side):
         yield
         self.gateway.pause()
 
+    @abstractmethod
+    def throttle(self, layout: Layout, mib_per_s: int) -> None:
+        """Limits the layout's first image; 0 lifts the limit."""
+
     def wait_optimized(self, layout: Layout) -> None:
         with Controller(self.gateway.addr, self.nqn(layout), io_queues=0) as host:
             wait_for(lambda: list(host.ana_states().values()) == [Ana.OPTIMIZED] * layout.count, "every namespace")
@@ -100,6 +108,10 @@ class Ours(Target):
 
     def detach(self, nqn: str, images: list[str]) -> None:
         self.gateway.api.delete_subsystem(subsystem_nqn=nqn, force=True)
+
+    def throttle(self, layout: Layout, mib_per_s: int) -> None:
+        namespace = {"subsystem_nqn": self.nqn(layout), "nsid": 1}
+        self.gateway.api.namespace_set_qos_limits(**namespace, rw_mbytes_per_second=mib_per_s)
 
 
 class Stock(Target):
@@ -147,6 +159,9 @@ class Stock(Target):
         self.gateway.spdk("nvmf_delete_subsystem", nqn=nqn)
         for image in images:
             self.gateway.spdk("bdev_rbd_delete", name=image)
+
+    def throttle(self, layout: Layout, mib_per_s: int) -> None:
+        self.gateway.spdk("bdev_set_qos_limit", name=self.images[layout][0], rw_mbytes_per_sec=mib_per_s)
 
 
 class Tuned(Stock):

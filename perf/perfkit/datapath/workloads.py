@@ -20,13 +20,14 @@ class Layout:
     filled: bool = True
     cloned: bool = False
     single_use: bool = False  # A run changes what the next one would measure.
+    data_pool: str | None = None
 
     def create(self, ioctx: rados.Ioctx, prefix: str) -> list[str]:
         names = [f"{prefix}-{self.name}-{index}" for index in range(self.count)]
         size = self.total_bytes // self.count
         for name in names:
             if not self.cloned:
-                create_image(ioctx, name, size, self.filled)
+                create_image(ioctx, name, size, self.filled, self.data_pool)
                 continue
             if (parent := f"parent-{size}") not in rbd.RBD().list(ioctx):
                 create_image(ioctx, parent, size, filled=True)
