@@ -44,8 +44,6 @@ def test_no_namespace_is_rebalanced_until_there_is_room(lab):
 
 
 def test_a_gateway_that_starts_on_a_full_pool_keeps_its_records_and_removes_an_image(lab):
-    # A removal goes through the trash, whose object could not be made later.
-    lab.rbd("pool", "init", lab.pool)
     export = lab.export(trash_image=True)
     lab.connect(export).write(export.nsid, 0, b"x" * 512)
     lab.gateway.stop()

@@ -167,6 +167,8 @@ class Images:
             require(whole, f"Image {image} was left in place, since it lacks a pool: use `rbd rm`", errno.ENODEV)
             # As `rbd rm` does, since this is how a full pool gets room.
             ioctx.set_osdmap_full_try()
+            # A removal goes through the trash, whose object librbd could not make there.
+            OmapObject(ioctx, "rbd_trash").create()
             while True:
                 # librbd removes by name only, so the name is looked up anew just before each try.
                 image = self.directory.locate(image.id, image.spec)

@@ -4,6 +4,7 @@
 
 #include "bdev/command.h"
 #include "bdev/dispatch.h"
+#include "bdev/room.h"
 #include "rbd/lease.h"
 #include "rbd/presence.h"
 #include "util/clock.h"
@@ -37,6 +38,8 @@ static void begin_wait(struct rbd_io *io, typeof(io->waits) waits)
 static void end_wait(struct rbd_io *io)
 {
     assert(io->waits != WAITS_FOR_NOTHING);
+    if (io->waits == WAITS_FOR_ROOM)
+        room_end_wait(io);
     TAILQ_REMOVE(list_of(io), io, entry);
     io->waits = WAITS_FOR_NOTHING;
     counter_add(&io->lane->counters.waiting, -1);
@@ -106,8 +109,26 @@ static void look_for_proof(struct rbd_io *io)
     }
 }
 
+static void await_room(struct rbd_io *io)
+{
+    int unavailable = unavailability(io->lane->rbd);
+
+    if (unavailable)
+        return finish(io, unavailable);
+    begin_wait(io, WAITS_FOR_ROOM);
+    room_await(io);
+}
+
+static void give_way(struct rbd_io *io)
+{
+    end_wait(io);
+    finish(io, -EGAVEWAY);
+}
+
 static void dispatched(struct rbd_io *io, int result)
 {
+    if (spdk_unlikely(room_was_refused(result)) && rbd_changes_data(io->request.operation))
+        return await_room(io);
     io->request.result = result;
     if (spdk_likely(is_proven(io)))
         finish(io, result);
@@ -193,12 +214,15 @@ static void admit(struct rbd_io *io)
         return turn_away(io, refused);
     io->lane->admitted++;
     io->waits = WAITS_FOR_NOTHING;
+    atomic_init(&io->hinders_deallocation, false);
     io->request.done = take_turn;
     io->claim.turn_came = turn_came;
     switch (order_enter(&io->lane->rbd->admission.order, &io->claim)) {
     case ORDER_NOW:
         return proceed(io);
     case ORDER_LATER:
+        if (io->request.operation == RBD_ZERO)
+            room_clear_way(io);
         return begin_wait(io, WAITS_FOR_TURN);
     case ORDER_NO_MEMORY:
         return finish(io, -ENOMEM);
@@ -356,12 +380,14 @@ void admission_submit(struct spdk_io_channel *channel, struct spdk_bdev_io *bdev
         admit(io);
 }
 
-void admission_init(void)
+int admission_init(void)
 {
     lanes_init(on_alarm);
+    return room_init(resume, give_way);
 }
 
 void admission_fini(void)
 {
+    room_fini();
     lanes_fini();
 }

@@ -2,6 +2,7 @@
  * The one stage that every command passes, and the only place where one waits before it goes to Ceph:
  *
  *   refusal? -> its turn (order.h) -> the holds -> the limits (limits.h) -> dispatch.h -> proof -> answer
+ *                                     ^-------- room in the pool (room.h) <-------'
  *
  * A command keeps its claim from the first step to the last. After each wait it may be refused again.
  */
@@ -9,7 +10,7 @@
 
 #include "bdev/rbd_bdev.h"
 
-void admission_init(void);
+int admission_init(void);
 void admission_fini(void);
 
 void admission_submit(struct spdk_io_channel *channel, struct spdk_bdev_io *bdev_io);

@@ -2,6 +2,7 @@
 
 #include "spdk/likely.h"
 
+#include "bdev/room.h"
 #include "rbd/engine.h"
 #include "rbd/latest_map.h"
 
@@ -23,13 +24,18 @@ static void librbd_done(struct rbd_request *request)
 
     if (io->lane->direct && rbd_changes_data(request->operation))
         direct_after_change(io->lane->direct, request, io->change_stamp);
+    /* On a clone, one piece may need room while the next would make some. */
+    if (request->operation == RBD_ZERO && room_was_refused(request->result)) {
+        io->piece_refused = true;
+        request->result = 0;
+    }
     if (request->operation == RBD_ZERO && request->result == 0 &&
         request->offset + request->length < io->claim.changed.end) {
         request->offset += request->length;
         io->lock_attempts = 0;
         send_to_librbd(io);
     } else {
-        io->dispatched(io, request->result);
+        io->dispatched(io, request->result == 0 && io->piece_refused ? -ENOSPC : request->result);
     }
 }
 
@@ -63,6 +69,8 @@ static void send_to_librbd(struct rbd_io *io)
 
     if (!rbd->admission.serving)
         return io->dispatched(io, -EWITHDRAWN);
+    if (spdk_unlikely(room_is_lacking(rbd, request)))
+        return io->dispatched(io, -ENOSPC);
     if (request->operation == RBD_ZERO) {
         uint64_t piece = rbd->image.stripe_unit * ZEROING_STRIPES;
 
@@ -81,6 +89,7 @@ static void fall_back(struct rbd_io *io, enum reason reason)
     rbd_bdev_count(io->lane->rbd, reason);
     counter_add(&io->lane->counters.librbd_ios, 1);
     io->lock_attempts = 0;
+    io->piece_refused = false;
     if (spdk_likely(!io->request.voided_by_map))
         return send_to_librbd(io);
     /* librbd's copy then carries that map's epoch, so no OSD takes it and the old one afterwards. */

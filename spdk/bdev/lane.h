@@ -13,15 +13,18 @@ struct rbd_io {
         WAITS_FOR_TURN,
         WAITS_FOR_RELEASE, /* of the holds */
         WAITS_FOR_LIMIT,
+        WAITS_FOR_ROOM,  /* in its pool */
         WAITS_FOR_PROOF, /* of its answer: the lease, or the image's presence */
     } waits;
     TAILQ_ENTRY(rbd_io) entry;
     uint64_t start_ns; /* that it has booked under the limits */
+    atomic_bool hinders_deallocation; /* set from any reactor: see room.h */
 
     /* dispatch.c's. */
     void (*dispatched)(struct rbd_io *io, int result);
     uint64_t change_stamp;
     uint8_t lock_attempts;
+    bool piece_refused; /* for want of room */
     struct rbd_request request;
 };
 
@@ -48,7 +51,7 @@ struct lane {
     struct reactor *reactor;
     struct direct_lane *direct; /* NULL if the image can never go direct */
     uint32_t admitted;          /* and not yet answered */
-    struct rbd_io_list waiting; /* for their turn or for a release */
+    struct rbd_io_list waiting; /* for their turn, a release or room */
     struct rbd_io_list throttled[DIRECTION_COUNT];
     bool is_throttled;
     SLIST_HEAD(, drain) drains;

@@ -20,8 +20,7 @@ SPDK_LOG_REGISTER_COMPONENT(reservation)
 static int module_init(void)
 {
     direct_init();
-    admission_init();
-    return jobs_init();
+    return admission_init() ?: jobs_init();
 }
 
 static void module_fini(void)

@@ -129,6 +129,22 @@ bool order_stop_waiting(struct claim *claim)
     return blockers > 0;
 }
 
+void order_visit_blockers(struct order *order, struct claim *claim,
+                          void (*visit)(struct claim *earlier, const struct claim *claim))
+{
+    struct claim_place *place = claim->places;
+    struct order_bucket *bucket;
+
+    FOR_EACH_BUCKET (bucket, order, claim->buckets) {
+        spin_lock(&bucket->lock);
+        for (struct claim_place *earlier = place++; (earlier = TAILQ_PREV(earlier, claim_places, entry));) {
+            if (is_in_the_way(earlier->claim, claim))
+                visit(earlier->claim, claim);
+        }
+        spin_unlock(&bucket->lock);
+    }
+}
+
 static void release_followers(struct claim_place *place, struct claim **released)
 {
     struct claim_place *follower;

@@ -68,6 +68,10 @@ enum order_outcome order_enter(struct order *order, struct claim *claim);
 /* For a claim that was told to wait. True if `turn_came` will now never be called; it must still leave. */
 bool order_stop_waiting(struct claim *claim);
 
+/* Calls `visit` for the earlier claims that are in its way, under a lock, and perhaps more than once for each. */
+void order_visit_blockers(struct order *order, struct claim *claim,
+                          void (*visit)(struct claim *earlier, const struct claim *claim));
+
 /* Once nothing that was done under the claim can still take effect. */
 void order_leave(struct order *order, struct claim *claim);
 

@@ -25,6 +25,20 @@ struct rbd_counters {
     _Atomic uint64_t latency[DIRECTION_COUNT][LATENCY_BUCKETS];
 };
 
+/* room.c's. */
+struct room {
+    atomic_uint waiting, acquires;    /* commands that wait for room; Reservation Acquires under way */
+    atomic_bool watched, stirred;     /* by the app thread; it has to look at the lanes */
+    _Atomic uint32_t known_to_librbd; /* of the changes in the pool's fullness */
+
+    /* The app thread's. */
+    uint64_t seen_generation;
+    bool fetching_map;
+    struct job map_job;
+    struct letter letter;
+    LIST_ENTRY(room) entry;
+};
+
 /* What admission shares between the reactors. Only the app thread changes `serving` and `holds`. */
 struct admission {
     struct order order;
@@ -32,6 +46,7 @@ struct admission {
     atomic_bool serving;
     atomic_uint holds;
     struct reason_counts reasons;
+    struct room room;
 };
 
 /* size.c's. */

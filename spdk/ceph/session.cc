@@ -49,12 +49,19 @@ const char *pool_obstacle(const pg_pool_t *pool)
     return pool->has_flag(pg_pool_t::FLAG_EIO) ? "the pool has the eio flag" : nullptr;
 }
 
+bool is_full(const OSDMap &map, int64_t id)
+{
+    const pg_pool_t *pool = map.get_pg_pool(id);
+
+    return pool && (map.test_flag(CEPH_OSDMAP_FULL) || pool->has_flag(pg_pool_t::FLAG_FULL));
+}
+
 // One pool's PG-to-primary table.
 struct Placement {
     ceph_pool pool{};
     std::vector<ceph_pg_route> pgs;
     // A change in any of these can make OSDs drop requests that are on their way.
-    std::tuple<unsigned, unsigned, epoch_t, bool, bool> resend_causes;
+    std::tuple<unsigned, unsigned, epoch_t, bool, bool, bool> resend_causes;
 
     // `before` is the table of the epoch just before, if we saw that epoch.
     Placement(const OSDMap &map, int64_t id, const Placement *before)
@@ -68,13 +75,13 @@ struct Placement {
             return;
         pool.refused_before = info->get_last_force_op_resend();
         pool.reads_paused = map.test_flag(CEPH_OSDMAP_PAUSERD);
-        pool.writes_paused =
-            map.test_flag(CEPH_OSDMAP_PAUSEWR | CEPH_OSDMAP_FULL) || info->has_flag(pg_pool_t::FLAG_FULL);
+        pool.writes_paused = map.test_flag(CEPH_OSDMAP_PAUSEWR);
+        pool.full = is_full(map, id);
         pool.hash_type = info->object_hash;
         pool.pg_count = info->get_pg_num();
         pool.pg_mask = info->get_pg_num_mask();
         resend_causes = {pool.pg_count, info->get_pg_num_pending(), info->get_last_force_op_resend(), pool.reads_paused,
-                         pool.writes_paused};
+                         pool.writes_paused, pool.full};
         if (before && before->resend_causes != resend_causes)
             before = nullptr;
         pgs.resize(pool.pg_count);
@@ -115,6 +122,16 @@ struct PublishedMap : ceph_map {
 
 } // namespace
 
+struct ceph_fullness {
+    std::atomic<uint32_t> changes{0};
+
+    void note(bool full)
+    {
+        if (full != (changes % 2 == 1))
+            changes++;
+    }
+};
+
 // Debian builds Messenger with a test hook among its later fields, so none of those is touched here.
 struct ceph_session final : Dispatcher {
     using Dispatcher::cct;
@@ -127,6 +144,7 @@ struct ceph_session final : Dispatcher {
     std::condition_variable map_changed;
     std::unique_ptr<OSDMap> osdmap = std::make_unique<OSDMap>();
     Placements placements;
+    std::map<int64_t, ceph_fullness> fullness;
 
     alignas(64) std::atomic<const PublishedMap *> published{nullptr};
     std::mutex publish_lock;
@@ -185,6 +203,8 @@ struct ceph_session final : Dispatcher {
             } else if (message.incremental_maps.count(epoch) && epoch == osdmap->get_epoch() + 1) {
                 osdmap->apply_incremental(OSDMap::Incremental(message.incremental_maps[epoch]));
             }
+            for (auto &[id, followed] : fullness)
+                followed.note(is_full(*osdmap, id));
         }
     }
 
@@ -323,6 +343,21 @@ int ceph_session_follow_pool(ceph_session *session, int64_t pool)
         session->publish();
     }
     return 0;
+}
+
+const ceph_fullness *ceph_session_follow_fullness(ceph_session *session, int64_t pool)
+{
+    std::unique_lock guard(session->lock);
+
+    session->map_changed.wait(guard, [&] { return session->osdmap->get_epoch() > 0; });
+    ceph_fullness &followed = session->fullness[pool];
+    followed.note(is_full(*session->osdmap, pool));
+    return &followed;
+}
+
+uint32_t ceph_fullness_changes(const ceph_fullness *fullness)
+{
+    return fullness ? fullness->changes.load() : 0;
 }
 
 void ceph_session_take_maps(ceph_session *session, void *front, uint32_t length, uint16_t version)

@@ -26,6 +26,7 @@ enum ceph_connection_mode {
 
 struct ceph_session;
 struct ceph_authorizer;
+struct ceph_fullness;
 
 struct ceph_address {
     uint32_t type; /* 0 for no address */
@@ -50,7 +51,7 @@ struct ceph_pg_route {
 struct ceph_pool {
     int64_t id;
     const char *obstacle; /* why only librbd may use this pool, or NULL */
-    bool reads_paused, writes_paused;
+    bool reads_paused, writes_paused, full;
     uint32_t refused_before; /* OSDs are sure to drop a request from an epoch before this one */
     uint32_t hash_type, pg_count, pg_mask;
     const struct ceph_pg_route *pgs; /* NULL if no request may go to the pool, not even a resend */
@@ -68,6 +69,11 @@ struct ceph_map {
 struct ceph_session *ceph_session_open(void *cct, const char *fsid, const char **obstacle);
 int ceph_session_follow_pool(struct ceph_session *session, int64_t pool);
 int ceph_session_await_latest_map(struct ceph_session *session);
+
+/* Blocks. Follows whether a pool is full, by its quota or by its OSDs, for as long as the session lasts. */
+const struct ceph_fullness *ceph_session_follow_fullness(struct ceph_session *session, int64_t pool);
+/* Takes no lock. How often the pool has become full or ceased to be, so it is odd while it is full. 0 for NULL. */
+uint32_t ceph_fullness_changes(const struct ceph_fullness *fullness);
 
 /* NULL if that client's session has not been opened. */
 struct ceph_session *ceph_session_find(void *cct, const char *fsid);

@@ -4,6 +4,7 @@
 #include "spdk/likely.h"
 
 #include "bdev/admission.h"
+#include "bdev/room.h"
 #include "nvmf/pacing.h"
 #include "nvmf/reservation.h"
 #include "nvmf/stale.h"
@@ -102,8 +103,10 @@ static int take_in(struct spdk_nvmf_request *req, struct spdk_nvmf_ns *ns)
         return park(req);
     if (spdk_unlikely(depends_on_reservations(req, ns)) && !lease_is_valid())
         return park(req);
-    if (spdk_unlikely(req->cmd->nvme_cmd.opc == SPDK_NVME_OPC_RESERVATION_ACQUIRE))
+    if (spdk_unlikely(req->cmd->nvme_cmd.opc == SPDK_NVME_OPC_RESERVATION_ACQUIRE)) {
         req->hook_ctx = rbd;
+        room_note_acquire(rbd, 1);
+    }
     return PROCEED;
 }
 
@@ -111,8 +114,10 @@ static int take_in(struct spdk_nvmf_request *req, struct spdk_nvmf_ns *ns)
 static void request_completed(struct spdk_nvmf_request *req)
 {
     /* By now no reactor takes in a write from a host that was preempted, and such a host is as good as gone. */
-    if (req->cmd->nvme_cmd.opc == SPDK_NVME_OPC_RESERVATION_ACQUIRE)
+    if (req->cmd->nvme_cmd.opc == SPDK_NVME_OPC_RESERVATION_ACQUIRE) {
         admission_orphan_changes(req->hook_ctx);
+        room_note_acquire(req->hook_ctx, -1);
+    }
     req->hook_ctx = NULL;
 }
 

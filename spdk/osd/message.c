@@ -17,6 +17,7 @@ enum {
     FLAG_WRITE = 0x20,
     FLAG_ORDER_SNAP = 0x40,
     FLAG_KNOWN_REDIRECT = 0x400000,
+    FLAG_FULL_TRY = 0x800000,
 };
 
 static void put_object_name(uint8_t **at, const struct osd_call *call)
@@ -50,7 +51,7 @@ static void put_routing(uint8_t **at, const struct msgr_identity *identity, cons
     put_u8(at, -1);  /* no shard */
     put_u32(at, envelope->hash);
     put_u32(at, envelope->epoch);
-    put_u32(at, FLAG_ON_DISK | FLAG_KNOWN_REDIRECT |
+    put_u32(at, FLAG_ON_DISK | FLAG_KNOWN_REDIRECT | (envelope->full_try ? FLAG_FULL_TRY : 0) |
                     (call->access == OSD_WRITES ? FLAG_WRITE | FLAG_ORDER_SNAP : FLAG_READ));
 
     put_version(at, 2, 2, 1 + 8 + 8 + 4);

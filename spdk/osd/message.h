@@ -66,7 +66,9 @@ struct osd_call {
 /* All else that goes into one sending of a call. With the identity, `tid` is its id, by which an OSD knows a repeat. */
 struct osd_envelope {
     uint64_t tid;
-    uint32_t epoch, pg, hash, attempt;
+    uint32_t epoch, pg, hash;
+    uint32_t attempt : 31;
+    uint32_t full_try : 1; /* a full OSD answers it, where it would drop any other write */
     uint32_t mtime_sec, mtime_nsec;
 };
 

@@ -260,6 +260,8 @@ enum reason osd_submit(struct osd_sender *sender, struct osd_request *request)
     struct route route = route_find(sender->map, &request->call);
     if (spdk_unlikely(!route.pool || route.pool->obstacle))
         return REASON_POOL_EXCLUDED;
+    if (spdk_unlikely(route.full))
+        return REASON_PG_UNAVAILABLE;
     struct peer *peer = reach_primary(sender, &route, false);
     if (spdk_unlikely(!is_ready(peer)))
         return route.open ? REASON_NOT_CONNECTED : REASON_PG_UNAVAILABLE;
@@ -327,6 +329,20 @@ static enum primary_state state_of(const struct peer *primary)
     return primary && primary->counted_as_refusing ? PRIMARY_REFUSES_US : PRIMARY_UNCONNECTED;
 }
 
+/*
+ * A full OSD drops writes without a word, and nobody could stop waiting for one. So the resend is a write that changes
+ * nothing, as RBD's data objects have no OMAP. Once that is answered no earlier copy can land, and the request fails
+ * with ENOSPC. It never gets its data back, since the OSD would take that for a repeat.
+ */
+static void call_off(struct osd_request *request)
+{
+    request->envelope.full_try = true;
+    request->call.op_count = 1;
+    request->call.ops[0] = (struct osd_op){OSD_OP_OMAP_CLEAR};
+    request->call.data.length = 0;
+    request->call.data_crc = NULL;
+}
+
 static void resend_stranded(struct osd_sender *sender)
 {
     struct osd_request *request, *next;
@@ -346,6 +362,8 @@ static void resend_stranded(struct osd_sender *sender)
         if (verdict == RESEND_NEVER) {
             give_back(sender, request, REASON_CONNECTION_LOST);
         } else {
+            if (route.full)
+                call_off(request);
             request->envelope.attempt++;
             enqueue(peer, request, &route);
             send_with_batch(peer);
@@ -447,6 +465,8 @@ static void call_back(struct osd_queue *queue)
 
     while ((request = TAILQ_FIRST(&queue->workspace.answered))) {
         TAILQ_REMOVE(&queue->workspace.answered, request, entry);
+        if (spdk_unlikely(request->envelope.full_try) && !request->unanswered)
+            request->result = -ENOSPC;
         request->done(request);
     }
 }

@@ -16,6 +16,7 @@ struct route route_find(const struct ceph_map *map, const struct osd_call *call)
     route.pg = &route.pool->pgs[route.pg_number];
     bool paused = call->access == OSD_WRITES ? route.pool->writes_paused : route.pool->reads_paused;
     route.open = !paused && has_primary(map, &route) && map->osds[route.pg->primary].address.type != 0;
+    route.full = call->access == OSD_WRITES && route.pool->full;
     return route;
 }
 

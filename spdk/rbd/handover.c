@@ -31,7 +31,7 @@ static int break_fenced_locks(struct rbd_image *image, struct spdk_json_val *fen
                                        clients, &clients_size, cookies, &cookies_size, addresses, &addresses_size);
     for (ssize_t i = 0; i < count; i++) {
         if (is_fenced(fenced, address)) {
-            int rc = rados_break_lock(image->full_try_pool, image->header_object, IMAGE_LOCK, client, cookie);
+            int rc = rados_break_lock(image->pool, image->header_object, IMAGE_LOCK, client, cookie);
             if (rc < 0 && rc != -ENOENT)
                 return rc;
         }

@@ -35,15 +35,15 @@ struct rbd_image {
     void (*unused)(struct rbd_image *image);         /* on the app thread, when its last user has gone */
 
     /* Fixed once open. */
-    rados_ioctx_t pool;
-    rados_ioctx_t
-        full_try_pool; /* for the writes that reads depend on, which take no space and must not wait for any */
+    rados_ioctx_t pool; /* with full-try: our own writes take no space, and must not wait for any */
     rbd_image_t handle;
     char id[64]; /* empty in the old format */
     char header_object[80];
     uint64_t stripe_unit, update_watch;
     bool cache_forced; /* by the pool's or the image's metadata, which beat the client's options */
     bool is_clone;     /* or was, when it was opened */
+    bool full_try;     /* librbd's calls never wait for room: those that need some fail with ENOSPC or EDQUOT */
+    const struct ceph_fullness *fullness; /* of its data pool; NULL if that cannot be known */
     struct header_watch *watch;
     struct presence *presence;
 

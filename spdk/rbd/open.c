@@ -101,31 +101,18 @@ static void on_update(void *arg)
     image->header_changed(image);
 }
 
-static int open_full_try_pool(struct rbd_image *image)
-{
-    int rc = rados_ioctx_create2(image->client->rados, rados_ioctx_get_id(image->pool), &image->full_try_pool);
-
-    if (rc == 0) {
-        rados_ioctx_set_namespace(image->full_try_pool, image->spec.namespace_name);
-        rados_set_pool_full_try(image->full_try_pool);
-    }
-    return rc;
-}
-
 static int prepare(struct rbd_image *image, struct lineage *lineage, struct job *job)
 {
     const char *name = image->spec.rbd_name;
-    int rc = check_caches(image, job);
+    int rc;
 
-    if (rc < 0)
-        return rc;
     if ((rc = load_encryption(image)) < 0)
         return job_fail(job, rc, "Cannot unlock image %s with the given formats and passphrases", name);
     if ((rc = rbd_update_watch(image->handle, &image->update_watch, on_update, image)) < 0)
         return job_fail(job, rc, "Cannot watch image %s", name);
     if ((rc = read_layout(image)) < 0)
         return job_fail(job, rc, "Cannot read the layout of image %s", name);
-    if ((rc = open_full_try_pool(image)) < 0 || (rc = header_watch_create(image)) < 0 ||
+    if ((rc = header_watch_create(image)) < 0 ||
         (rc = presence_create(image, lineage)) < 0)
         return job_fail(job, rc, "Cannot open the pools of image %s", name);
     return 0;
@@ -149,6 +136,40 @@ static void find_id(struct rbd_image *image)
         memcpy(image->id, id, length);
 }
 
+static int open_in_librbd(struct rbd_image *image, bool full_try, struct job *job)
+{
+    const struct rbd_image_spec *spec = &image->spec;
+    int rc;
+
+    /* librbd takes a copy of the pool's handle, with its flags. */
+    if (!full_try)
+        rados_unset_pool_full_try(image->pool);
+    /* Also for a read-only namespace: an image that is opened read-only never learns of a resize or a flatten. */
+    if (image->id[0])
+        rc = rbd_open_by_id(image->pool, image->id, &image->handle, NULL);
+    else
+        rc = rbd_open(image->pool, spec->rbd_name, &image->handle, NULL);
+    rados_set_pool_full_try(image->pool);
+    image->full_try = full_try;
+    if (rc < 0)
+        return job_fail(job, rc, "Cannot open image %s/%s", spec->pool_name, spec->rbd_name);
+    if ((rc = check_caches(image, job)) < 0)
+        rbd_close(image->handle);
+    return rc;
+}
+
+/*
+ * A refused write leaves a gap in a journal, and half an object in a migration. A cache reports it to whoever flushes
+ * next, and may write it later.
+ */
+static bool survives_refusals(const struct rbd_image *image)
+{
+    uint64_t features;
+
+    return !image->cache_forced && rbd_get_features(image->handle, &features) == 0 &&
+           !(features & (RBD_FEATURE_JOURNALING | RBD_FEATURE_MIGRATING));
+}
+
 static int open_handle(struct rbd_image *image, struct lineage *lineage, struct job *job)
 {
     const struct rbd_image_spec *spec = &image->spec;
@@ -158,12 +179,16 @@ static int open_handle(struct rbd_image *image, struct lineage *lineage, struct 
     if (rc < 0)
         return job_fail(job, rc, "Cannot find image %s/%s with its data pool and ancestors", spec->pool_name,
                         spec->rbd_name);
-    /* Also for a read-only namespace: an image that is opened read-only never learns of a resize or a flatten. */
-    if (image->id[0])
-        rc = rbd_open_by_id(image->pool, image->id, &image->handle, NULL);
-    else
-        rc = rbd_open(image->pool, spec->rbd_name, &image->handle, NULL);
-    return rc < 0 ? job_fail(job, rc, "Cannot open image %s/%s", spec->pool_name, spec->rbd_name) : 0;
+    /* A full OSD takes any overwrite that has full-try, so that is only for whoever knows when to stop. */
+    struct ceph_session *session = rbd_client_session(image->client, &(const char *){NULL});
+    rc = open_in_librbd(image, session != NULL, job);
+    if (rc == 0 && image->full_try && !survives_refusals(image)) {
+        rbd_close(image->handle);
+        rc = open_in_librbd(image, false, job);
+    }
+    if (rc == 0 && session)
+        image->fullness = ceph_session_follow_fullness(session, rbd_get_data_pool_id(image->handle));
+    return rc;
 }
 
 int rbd_image_open(struct rbd_image *image, struct job *job)
@@ -175,6 +200,7 @@ int rbd_image_open(struct rbd_image *image, struct job *job)
     if (rc < 0)
         return job_fail(job, exit_if_fenced(rc), "Cannot open pool %s", spec->pool_name);
     rados_ioctx_set_namespace(image->pool, spec->namespace_name);
+    rados_set_pool_full_try(image->pool);
     image->update_watch = NO_UPDATE_WATCH;
     pthread_mutex_init(&image->size_lock, NULL);
     struct lineage lineage;
@@ -208,7 +234,5 @@ void rbd_image_close(struct rbd_image *image)
     header_watch_destroy(image);
     rbd_close(image->handle);
     presence_destroy(image);
-    if (image->full_try_pool)
-        rados_ioctx_destroy(image->full_try_pool);
     rados_ioctx_destroy(image->pool);
 }

@@ -55,7 +55,7 @@ static void unwatch(struct rbd_image *image)
     struct header_watch *watch = image->watch;
 
     if (watch->handle) {
-        rados_unwatch2(image->full_try_pool, watch->handle);
+        rados_unwatch2(image->pool, watch->handle);
         rados_watch_flush(image->client->rados);
     }
     watch->handle = 0;
@@ -67,12 +67,12 @@ int header_watch_ensure(struct rbd_image *image)
     struct header_watch *watch = image->watch;
 
     pthread_mutex_lock(&watch->lock);
-    int rc = watch->handle ? rados_watch_check(image->full_try_pool, watch->handle) : -ENOTCONN;
+    int rc = watch->handle ? rados_watch_check(image->pool, watch->handle) : -ENOTCONN;
     if (rc < 0 && watch->handle && !watch->broken)
         note_break(watch); /* librados knows, and has yet to tell us */
     if (rc < 0 || watch->broken) {
         unwatch(image);
-        rc = rados_watch3(image->full_try_pool, image->header_object, &watch->handle, on_notice, on_error,
+        rc = rados_watch3(image->pool, image->header_object, &watch->handle, on_notice, on_error,
                           HEADER_WATCH_TIMEOUT_SEC, image);
         if (rc < 0)
             watch->handle = 0;

@@ -9,7 +9,7 @@ UNIT_TESTS := $(patsubst tests/%.c,$(BUILD)/%,$(wildcard tests/*_test.c))
 unit-tests: $(UNIT_TESTS)
 
 $(BUILD)/order_test: $(call objects,bdev/order)
-$(BUILD)/admission_test: $(call objects,bdev/admission bdev/order bdev/limits)
+$(BUILD)/admission_test: $(call objects,bdev/admission bdev/order bdev/limits bdev/room util/reason)
 $(BUILD)/admission_test: LDFLAGS += -Wl,--wrap=clock_gettime
 $(BUILD)/gate_test: $(call objects,direct/gate)
 $(BUILD)/codec_test $(BUILD)/queue_test: $(WIRE)

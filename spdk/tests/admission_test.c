@@ -3,6 +3,8 @@
 
 #include "bdev/command.h"
 #include "bdev/dispatch.h"
+#include "bdev/room.h"
+#include "rbd/fenced.h"
 #include "rbd/lease.h"
 #include "rbd/presence.h"
 #include "tests/test.h"
@@ -31,6 +33,12 @@ static struct rbd_request_queue g_letters;
 static uint64_t g_now_ns, g_alarm_ns;
 static bool g_lease, g_presence;
 static unsigned g_recalls;
+static uint32_t g_fullness_changes;
+static struct alarm {
+    void (*ring)(void *arg);
+    bool is_set;
+} g_room_alarm;
+static struct job *g_job;
 
 int __wrap_clock_gettime(clockid_t clock, struct timespec *now);
 
@@ -63,6 +71,8 @@ void command_answer(struct rbd_io *io, int result)
 void dispatch(struct rbd_io *io, void (*done)(struct rbd_io *io, int result))
 {
     assert_false(command_of(io)->sent);
+    if (room_is_lacking(&g_rbd, &io->request))
+        return done(io, -ENOSPC);
     command_of(io)->sent = true;
     io->dispatched = done;
 }
@@ -79,7 +89,45 @@ void rbd_request_send_home(struct rbd_request *request)
 
 void alarm_set(struct alarm *alarm, uint64_t when_ns)
 {
-    g_alarm_ns = spdk_min(g_alarm_ns, when_ns);
+    if (alarm == &g_room_alarm)
+        alarm->is_set = true;
+    else
+        g_alarm_ns = spdk_min(g_alarm_ns, when_ns);
+}
+
+struct alarm *alarm_open(void (*ring)(void *arg), void *arg)
+{
+    g_room_alarm = (struct alarm){ring};
+    return &g_room_alarm;
+}
+
+void alarm_close(struct alarm *alarm)
+{
+}
+
+uint32_t ceph_fullness_changes(const struct ceph_fullness *fullness)
+{
+    return g_fullness_changes;
+}
+
+void post_to_app_thread(struct letter *letter)
+{
+    letter->deliver(letter);
+}
+
+void job_start(struct job *job)
+{
+    g_job = job;
+}
+
+int rados_wait_for_latest_osdmap(rados_t rados)
+{
+    return 0;
+}
+
+int exit_if_fenced(int rc)
+{
+    return rc;
 }
 
 bool lease_is_valid(void)
@@ -169,6 +217,27 @@ static void ceph_answers(struct command *command)
     deliver_letters();
 }
 
+static void ceph_refuses(struct command *command)
+{
+    assert_true(command->sent);
+    command->sent = false;
+    command->io.dispatched(&command->io, -EDQUOT);
+}
+
+static void look_for_room(void)
+{
+    assert_true(g_room_alarm.is_set);
+    g_room_alarm.is_set = false;
+    g_room_alarm.ring(NULL);
+    deliver_letters();
+}
+
+static void assert_room_is_unwatched(void)
+{
+    look_for_room();
+    assert_true(!g_room_alarm.is_set && g_rbd.image.users == 1);
+}
+
 static void limit(enum limit which, uint64_t per_second)
 {
     uint64_t limits[LIMIT_COUNT] = {0};
@@ -179,9 +248,14 @@ static void limit(enum limit which, uint64_t per_second)
 
 static int set_up(void **state)
 {
+    static struct rbd_client client;
     struct lane *lane = &g_channel.lane;
 
     g_rbd = (struct rbd_bdev){.admission.serving = true, .image.size_bytes = 1024 * MIB};
+    g_rbd.image.client = &client;
+    g_rbd.image.users = 1;
+    g_rbd.image.full_try = true;
+    g_fullness_changes = 0;
     order_init(&g_rbd.admission.order);
     *lane = (struct lane){&g_rbd, .reactor = &g_reactor};
     TAILQ_INIT(&lane->waiting);
@@ -324,6 +398,80 @@ TEST(an_answer_waits_for_its_proof)
     assert_int_equal(g_alarm_ns, UINT64_MAX);
 }
 
+TEST(changes_wait_for_room_in_their_order_and_go_in_batches)
+{
+    static struct command refused, behind, read, others[100];
+
+    submit(&refused, RBD_WRITE, 0, 512);
+    g_fullness_changes++;
+    ceph_refuses(&refused);
+    submit(&behind, RBD_WRITE, 0, 512);
+    submit(&read, RBD_READ, 0, 512);
+    for (int i = 0; i < 100; i++)
+        submit(&others[i], RBD_WRITE, MIB + i * 512, 512);
+    look_for_room();
+    assert_true(read.sent && !refused.sent && !others[0].sent && refused.result == UNANSWERED);
+    assert_int_equal(g_channel.lane.counters.waiting, 102);
+    g_fullness_changes++;
+    look_for_room();
+    assert_true(refused.sent && !behind.sent && others[0].sent && !others[99].sent);
+    ceph_answers(&refused);
+    assert_true(refused.result == 0 && behind.sent);
+    while (!others[99].sent)
+        look_for_room();
+    assert_room_is_unwatched();
+}
+
+TEST(a_withdrawal_fails_what_waits_for_room)
+{
+    struct command waiting, refused_later;
+
+    submit(&refused_later, RBD_WRITE, MIB, 512);
+    g_fullness_changes++;
+    submit(&waiting, RBD_WRITE, 0, 512);
+    admission_set_serving(&g_rbd, false);
+    ceph_refuses(&refused_later);
+    assert_true(waiting.result == -EWITHDRAWN && refused_later.result == -EWITHDRAWN);
+    assert_room_is_unwatched();
+}
+
+TEST(only_the_changes_in_its_way_give_way_to_a_deallocation)
+{
+    struct command first, second, deallocation, later;
+
+    g_fullness_changes++;
+    submit(&first, RBD_WRITE, 0, 1024);
+    submit(&second, RBD_WRITE, 512, 1024);
+    submit(&deallocation, RBD_ZERO, 1024, MIB);
+    submit(&later, RBD_WRITE, 2048, 512);
+    look_for_room();
+    assert_true(first.result == UNANSWERED && second.result == -EGAVEWAY && deallocation.sent);
+    ceph_answers(&deallocation);
+    look_for_room();
+    assert_true(first.result == UNANSWERED && later.result == UNANSWERED);
+    admission_orphan_changes(&g_rbd);
+    look_for_room();
+    assert_true(first.result == -EGAVEWAY && later.result == -EGAVEWAY);
+    assert_room_is_unwatched();
+}
+
+TEST(a_clone_is_written_only_once_librbd_has_the_map_that_made_room)
+{
+    struct command write;
+
+    g_rbd.image.is_clone = true;
+    g_fullness_changes += 2;
+    submit(&write, RBD_WRITE, 0, 512);
+    look_for_room();
+    look_for_room();
+    assert_false(write.sent);
+    g_job->run(g_job);
+    g_job->done(g_job);
+    look_for_room();
+    assert_true(write.sent);
+    assert_room_is_unwatched();
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -334,6 +482,10 @@ int main(void)
         cmocka_unit_test_setup(held_commands_go_in_their_order, set_up),
         cmocka_unit_test_setup(a_write_that_waited_is_checked_again, set_up),
         cmocka_unit_test_setup(an_answer_waits_for_its_proof, set_up),
+        cmocka_unit_test_setup(changes_wait_for_room_in_their_order_and_go_in_batches, set_up),
+        cmocka_unit_test_setup(a_withdrawal_fails_what_waits_for_room, set_up),
+        cmocka_unit_test_setup(only_the_changes_in_its_way_give_way_to_a_deallocation, set_up),
+        cmocka_unit_test_setup(a_clone_is_written_only_once_librbd_has_the_map_that_made_room, set_up),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

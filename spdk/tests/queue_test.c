@@ -269,6 +269,25 @@ TEST(a_write_follows_its_pg_but_not_into_a_full_pool)
     RUN_UNTIL(write.done);
 }
 
+TEST(a_write_to_a_pool_that_fills_is_called_off_and_never_passes_for_done)
+{
+    struct trial write, next;
+
+    send_one(&write, OSD_OP_WRITE);
+    struct map *map = next_map();
+    map->pool.full = true;
+    map->pgs[0].since = map->map.epoch;
+    assert_int_equal(submit(&next, OSD_OP_WRITE, 512), REASON_PG_UNAVAILABLE);
+    RUN_UNTIL(g_osds[0].attempt == 1);
+    assert_true(!write.done && write.request.call.data.length == 0);
+    next_map()->pool.full = false;
+    hang_up(&g_osds[0]);
+    RUN_UNTIL(g_osds[0].attempt == 2);
+    answer(&g_osds[0], 0, 0);
+    RUN_UNTIL(write.done);
+    assert_int_equal(write.request.result, -ENOSPC);
+}
+
 TEST(a_write_that_cannot_be_resent_is_given_back_only_when_its_copy_is_void)
 {
     struct trial write;
@@ -392,6 +411,7 @@ int main(void)
         WITH_OSDS(a_short_read_is_filled_with_zeros),
         WITH_OSDS(a_lost_write_is_resent_with_its_id_in_whatever_mode_and_a_lost_read_is_given_back),
         WITH_OSDS(a_write_follows_its_pg_but_not_into_a_full_pool),
+        WITH_OSDS(a_write_to_a_pool_that_fills_is_called_off_and_never_passes_for_done),
         WITH_OSDS(a_write_that_cannot_be_resent_is_given_back_only_when_its_copy_is_void),
         WITH_OSDS(a_write_is_seen_through_when_its_pool_gets_a_tier),
         WITH_OSDS(a_stuck_request_makes_another_osd_send_its_maps),

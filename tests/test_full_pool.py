@@ -1,0 +1,202 @@
+"""A full pool or cluster can be read and emptied, whatever happens to a gateway. Writes wait for room."""
+
+import contextlib
+import itertools
+import threading
+
+import pytest
+import rados
+import rbd
+from support.direct import (
+    BLOCK,
+    MIB,
+    OBJECT,
+    Disk,
+    assert_object_map_is_right,
+    create_image,
+    direct_traffic_held,
+    start_held_write,
+)
+from support.full import full
+from support.nvme import Status
+from support.roster import incarnations
+from support.waiting import wait_for
+from test_reservations import BIG_KEY, WRITE_EXCLUSIVE, reserve
+
+OLD, NEW, ZEROS = b"o" * BLOCK, b"n" * BLOCK, bytes(BLOCK)
+PREEMPT_AND_ABORT = 2
+long = pytest.mark.long
+
+
+def exists(lab, image, number):
+    with lab.image(image, read_only=True) as opened:
+        name = f"{opened.block_name_prefix()}.{number:016x}"
+    with contextlib.suppress(rados.ObjectNotFound):
+        return bool(lab.ioctx.stat(name))
+    return False
+
+
+def waiting_write(disk, offset, data=NEW):
+    before = disk.path.waiting
+    write = disk.start_write(offset, data)
+    wait_for(lambda: disk.path.waiting > before, "the write to wait")
+    return write
+
+
+def test_reads_and_deallocations_pass_the_writes_that_wait(lab):
+    disk = Disk(lab, create_image(lab, "disk"))
+    disk.write_until_direct(OLD, 0, OBJECT, 2 * OBJECT)
+    doomed = Disk(lab, None, trash_image=True)
+    with full(lab):
+        writes = [waiting_write(disk, 5 * OBJECT), waiting_write(disk, 0), waiting_write(disk, 0, b"2" * BLOCK)]
+        in_the_way = waiting_write(disk, 2 * OBJECT)
+        assert disk.read(0, BLOCK) == OLD
+        disk.host.deallocate(disk.nsid, (OBJECT // BLOCK, 2 * OBJECT // BLOCK))
+        assert in_the_way.result(10).status == Status.ANA_TRANSITION
+        assert not exists(lab, "disk", 1) and not exists(lab, "disk", 2)
+
+        withdrawn = waiting_write(doomed, 0)
+        lab.gateway.api.namespace_delete(subsystem_nqn=doomed.export.nqn, nsid=doomed.nsid, i_am_sure=True)
+        assert withdrawn.result(10).status == Status.ANA_TRANSITION
+        assert lab.rbd("ls").split() == ["disk"]
+        assert not any(write.done() for write in writes)
+    assert [write.result(20).status for write in writes] == [0, 0, 0]
+    assert [disk.read(number * OBJECT, BLOCK) for number in (0, 2, 5)] == [b"2" * BLOCK, ZEROS, NEW]
+    assert disk.path.failures["no_space"] >= 3 and disk.path.failures["gave_way"] == 1
+    assert_object_map_is_right(lab, "disk")
+
+
+@long
+@pytest.mark.lab(gateways=2)
+@pytest.mark.parametrize("cause", ["quota", "ratio"])
+def test_it_is_read_and_emptied_after_a_drain_a_failover_and_a_restart(lab, cause):
+    export = lab.export(image=create_image(lab, "disk"))
+    host = lab.multipath(export, give_up_s=60, io_timeout_s=30)
+    for number in range(4):
+        host.write(export.nsid, number * OBJECT // BLOCK, OLD)
+
+    def read_and_empty(number):
+        lba = number * OBJECT // BLOCK
+        assert host.read(export.nsid, lba, 1) == OLD
+        assert host.execute(export.nsid, lambda c: c.deallocate_command(export.nsid, (lba, OBJECT // BLOCK))).status == 0
+        assert not exists(lab, "disk", number)
+
+    with full(lab, cause=cause):
+        owner, before = lab.owner(export), incarnations(lab)
+        with lab.connect(export) as single:
+            write = single.submit(single.write_command(export.nsid, 0, NEW))
+            wait_for(lambda: owner.spdk("bdev_rbd_get_images")[0]["waiting"])
+            owner.cli("gateway", "drain")
+            assert write.result(10).status == Status.ANA_TRANSITION
+        read_and_empty(0)
+        assert incarnations(lab) == before
+        owner.cli("gateway", "undrain")
+        lab.owner(export, among=[owner]).kill()
+        read_and_empty(1)
+        for gateway in lab.gateways:
+            gateway.kill()
+        for gateway in lab.gateways:
+            gateway.start()
+        read_and_empty(2)
+    host.write(export.nsid, 0, NEW)
+    assert [host.read(export.nsid, number * OBJECT // BLOCK, 1) for number in range(4)] == [NEW, ZEROS, ZEROS, OLD]
+    assert_object_map_is_right(lab, "disk")
+
+
+@long
+def test_a_direct_write_that_the_osd_drops_holds_up_no_deletion(lab):
+    disk = Disk(lab, None, trash_image=True)
+    disk.write_until_direct(OLD, 0)
+    with contextlib.ExitStack() as stack:
+        with direct_traffic_held(disk.gateway) as ports:
+            write = start_held_write(disk, ports, 0, NEW)
+            stack.enter_context(full(lab))
+        wait_for(lambda: disk.path.waiting == 1, "the write to come back to admission")
+        lab.gateway.api.namespace_delete(subsystem_nqn=disk.export.nqn, nsid=disk.nsid, i_am_sure=True)
+        assert write.result(10).status == Status.ANA_TRANSITION
+        assert not lab.rbd("ls")
+
+
+@long
+def test_waiting_writes_hold_up_neither_a_preemption_nor_the_reads_after_their_host(lab):
+    export = lab.export()
+    first, second = reserve(lab, export)
+    first.write(export.nsid, 0, OLD)
+
+    def start_write(host):
+        write = host.submit(host.write_command(export.nsid, 0, NEW))
+        wait_for(lambda: lab.gateway.spdk("bdev_rbd_get_images")[0]["waiting"])
+        return write
+
+    with full(lab):
+        write = start_write(first)
+        second.acquire(export.nsid, 2, WRITE_EXCLUSIVE, action=PREEMPT_AND_ABORT, preempted=BIG_KEY)
+        assert write.result(10).status != 0
+        start_write(second)
+        second.close()
+        wait_for(lambda: len(lab.gateway.spdk("nvmf_subsystem_get_controllers", nqn=export.nqn)) == 1)
+        assert first.read(export.nsid, 0, 1) == OLD
+    assert first.read(export.nsid, 0, 1) == OLD
+
+
+def make_clone(lab, size):
+    create_image(lab, "parent", size)
+    with lab.image("parent") as parent:
+        parent.write(b"p" * size, 0)
+        parent.create_snap("base")
+    rbd.RBD().clone(lab.ioctx, "parent", "base", lab.ioctx, "clone", clone_format=2)
+    return "clone"
+
+
+@long
+def test_a_deallocation_on_a_clone_frees_what_it_can_and_waits_for_the_rest(lab):
+    disk = Disk(lab, make_clone(lab, 16 * MIB))
+    disk.write(63 * OBJECT, NEW)
+    with full(lab):
+        deallocation = disk.host.submit(disk.host.deallocate_command(disk.nsid, (0, 16 * MIB // BLOCK)))
+        wait_for(lambda: disk.path.waiting, "the deallocation to wait")
+        assert disk.read(63 * OBJECT, BLOCK) == ZEROS
+        assert not deallocation.done()
+    assert deallocation.result(20).status == 0
+    assert lab.image_bytes("clone") == bytes(16 * MIB)
+    assert_object_map_is_right(lab, "clone")
+
+
+@long
+@pytest.mark.parametrize("kind", ["clone", "data_pool", "journal", "cache"])
+def test_no_write_fails_or_is_lost_while_the_pool_fills_and_empties(lab, kind):
+    size, pool, background = 16 * MIB, lab.pool, b"p" if kind == "clone" else b"\0"
+    name = make_clone(lab, size) if kind == "clone" else "disk"
+    if kind == "clone":
+        lab.rbd("snap", "create", "clone@before")
+    elif kind == "data_pool":
+        lab.ceph("osd", "pool", "create", pool := "data", "1")
+        create_image(lab, name, size, data_pool=pool)
+    else:
+        create_image(lab, name, size)
+        setting = ("feature", "enable", name, "journaling"), ("config", "image", "set", name, "rbd_cache", "true")
+        lab.rbd(*setting[kind == "cache"])
+    disk = Disk(lab, name, {"timeout_s": 120})
+    model, stop, failures = bytearray(background * size), threading.Event(), []
+
+    def write(first):
+        # Each makes its object longer, or copies it up.
+        for count in itertools.takewhile(lambda _: not stop.wait(0.01), itertools.count(first, 4)):
+            offset = (count % 64 * OBJECT + count // 64 * BLOCK) % size
+            model[offset : offset + BLOCK] = data = count.to_bytes(4) * (BLOCK // 4)
+            if status := disk.start_write(offset, data).result(120).status:
+                failures.append(status)
+
+    writers = [threading.Thread(target=write, args=(first,), daemon=True) for first in range(4)]
+    for writer in writers:
+        writer.start()
+    try:
+        with full(lab, pool):
+            wait_for(lambda: disk.path.waiting, "writes to wait")
+    finally:
+        stop.set()
+    for writer in writers:
+        writer.join(60)
+    assert not failures and not any(writer.is_alive() for writer in writers)
+    assert lab.image_bytes(name) == model
+    assert_object_map_is_right(lab, name)
