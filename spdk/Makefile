@@ -28,6 +28,8 @@ CEPH_SHIM ?= /opt/ceph-shim/session.o
 CEPH_PRIVATE_LIBS := /usr/lib/$(shell $(CC) -print-multiarch)/ceph
 LDLIBS += -lrbd -lrados $(if $(SANITIZE),,-lmimalloc) \
 	$(CEPH_SHIM) $(CEPH_PRIVATE_LIBS)/libceph-common.so.2 -Wl,-rpath,$(CEPH_PRIVATE_LIBS)
+# librbd is to call our own version of this function: see rbd/unlock.c.
+LDLIBS += -l:libcryptsetup.so.12 -Wl,--export-dynamic-symbol=crypt_volume_key_get
 
 all: $(BUILD)/nvmf_tgt
 

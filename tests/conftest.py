@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import waiting
+from support.credentials import KeyServer
 
 TIMEOUT_S = 300
 pytest_plugins = ["support.scene"]
@@ -82,3 +83,13 @@ def ceph_in_guest(lab, guest):
     guest.run("ip route add 198.51.100.0/24 via 192.0.2.1; mkdir -p /etc/ceph; cp /lab/shared/ceph.conf /etc/ceph/")
     yield
     guest.power_off()
+
+
+@pytest.fixture
+def key_server(lab):
+    server = KeyServer(lab.shared / "keys")
+    try:
+        server.start()
+        yield server
+    finally:
+        server.stop()

@@ -78,7 +78,9 @@ def test_it_is_read_and_emptied_after_a_drain_a_failover_and_a_restart(lab, caus
     def read_and_empty(number):
         lba = number * OBJECT // BLOCK
         assert host.read(export.nsid, lba, 1) == OLD
-        assert host.execute(export.nsid, lambda c: c.deallocate_command(export.nsid, (lba, OBJECT // BLOCK))).status == 0
+        assert (
+            host.execute(export.nsid, lambda c: c.deallocate_command(export.nsid, (lba, OBJECT // BLOCK))).status == 0
+        )
         assert not exists(lab, "disk", number)
 
     with full(lab, cause=cause):

@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 import rbd
-from support.credentials import KeyServer, certificate, dhchap_key, tls_key
+from support.credentials import certificate, dhchap_key, tls_key
 from support.lab import MIB
 from support.management import OTHER_HOST, admits, served, size_seen, stored
 from support.nvme import HOST_NQN
@@ -148,16 +148,6 @@ def test_a_gateway_with_another_key_file_locks_the_host_out(lab, wait_for):
     assert [host["nqn"] for host in lab.gateway.spdk("nvmf_get_subsystems", nqn=export.nqn)[0]["hosts"]] == [HOST_NQN]
     wait_for(lambda: any(OTHER_HOST in problem.object for problem in lab.gateway.api.get_status().problems))
     assert stored(lab) == before
-
-
-@pytest.fixture
-def key_server(lab):
-    server = KeyServer(lab.shared / "keys")
-    try:
-        server.start()
-        yield server
-    finally:
-        server.stop()
 
 
 @pytest.mark.long

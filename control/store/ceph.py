@@ -65,6 +65,7 @@ def service_name(gateway_name: str) -> str:
 
 class Cluster:
     def __init__(self, config: Config, admin_socket: Path | None = None) -> None:
+        self.config = config
         self.admin_socket = admin_socket
         self.pool = config.ceph.pool
         self.group = config.gateway.group

@@ -5,7 +5,7 @@ import errno
 import functools
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ import rbd
 
 from control.model.errors import GatewayError, require
 from control.model.records import Image, ImageId, ImageSpec, Namespace
-from control.store.ceph import Cluster, OmapObject, Threads
+from control.store.ceph import Cluster, OmapObject, Threads, connect
+from control.store.derivation import derivation_turn, lock_path
 from control.store.directory import Directory, ImageGone
 from control.store.marks import MARKS_KEY, Mark, parse_marks, rewrite_marks
 
@@ -50,8 +51,8 @@ class Images:
             raise GatewayError(errno.ENODEV, f"There is no pool {pool!r}")
         return pool_id
 
-    def _pool(self, image: Image, action: str) -> contextlib.AbstractContextManager[Any]:
-        return self.directory.pool(image.id.pool_id, image.id.namespace, f"{action} image {image}")
+    def _pool(self, image: Image, action: str, via: Directory | None = None) -> contextlib.AbstractContextManager[Any]:
+        return (via or self.directory).pool(image.id.pool_id, image.id.namespace, f"{action} image {image}")
 
     @contextlib.contextmanager
     def _header(self, image: Image, action: str) -> Iterator[OmapObject]:
@@ -64,13 +65,27 @@ class Images:
             yield OmapObject(ioctx, f"rbd_header.{image.id.id}")
 
     @contextlib.contextmanager
-    def _open(self, image: Image, action: str, read_only: bool = False) -> Iterator[Any]:
+    def _open(self, image: Image, action: str, read_only: bool = False, via: Directory | None = None) -> Iterator[Any]:
         if self.directory.lacks_a_pool(image.id):
             raise ImageGone(f"Cannot {action} image {image}: a pool that holds its data has been removed")
         which = {"name": image.spec.name} if image.id.format_1 else {"image_id": image.id.id}
-        with self._pool(image, action) as ioctx, rbd.Image(ioctx, read_only=read_only, **which) as handle:
+        with self._pool(image, action, via) as ioctx, rbd.Image(ioctx, read_only=read_only, **which) as handle:
             same = not image.id.format_1 or handle.block_name_prefix() == image.id.id
             require(same, f"Image {image} has just been renamed: try again", errno.EAGAIN)
+            yield handle
+
+    @contextlib.contextmanager
+    def _open_with_key(self, image: Image, action: str, derive: Callable[[Any], None]) -> Iterator[Any]:
+        """librbd derives keys on a thread that serves its whole client, so this one has a client to itself."""
+        # An image that cannot be opened now, as in a full pool, waits here and not in its turn.
+        with self._open(image, action):
+            pass
+        with contextlib.ExitStack() as stack:
+            with derivation_turn(lock_path(self._cluster.config)):
+                client = connect(self._cluster.config)
+                stack.callback(client.shutdown)
+                handle = stack.enter_context(self._open(image, action, via=Directory(client)))
+                derive(handle)
             yield handle
 
     def named(self, spec: ImageSpec) -> Image:
@@ -156,8 +171,11 @@ class Images:
     def _format(self, image: Image, namespace: Namespace, passphrase: str) -> None:
         small = namespace.encryption_algorithm == "aes128"
         algorithm = rbd.RBD_ENCRYPTION_ALGORITHM_AES128 if small else rbd.RBD_ENCRYPTION_ALGORITHM_AES256
-        with self._open(image, "encrypt") as handle:
-            handle.encryption_format(_FORMATS[namespace.encryption[0].format], passphrase, algorithm)
+        kind = _FORMATS[namespace.encryption[0].format]
+        with self._open_with_key(
+            image, "encrypt", lambda handle: handle.encryption_format(kind, passphrase, algorithm)
+        ):
+            pass
 
     def remove(self, image: Image) -> None:
         """Waits a little for the other gateways to close it."""
@@ -183,10 +201,12 @@ class Images:
 
     def grow(self, image: Image, namespace: Namespace, size: int, passphrases: list[str]) -> None:
         """`size` is what the host will see: an encrypted image gets room for its header on top."""
-        with self._open(image, "resize") as handle:
-            if passphrases:
-                formats = [_FORMATS[entry.format] for entry in namespace.encryption]
-                handle.encryption_load2(list(zip(formats, passphrases, strict=True)))
+        layers = list(zip([_FORMATS[entry.format] for entry in namespace.encryption], passphrases, strict=True))
+        with (
+            self._open_with_key(image, "resize", lambda handle: handle.encryption_load2(layers))
+            if layers
+            else self._open(image, "resize")
+        ) as handle:
             require(size >= handle.size(), f"The new size is below the present {handle.size()} bytes")
             handle.resize(size, allow_shrink=False)
 

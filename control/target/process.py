@@ -10,6 +10,7 @@ from pathlib import Path
 
 from control.model.config import Config
 from control.model.errors import GatewayError, require
+from control.store.derivation import lock_path
 from control.target import network
 from control.target.rpc import PATCHED_REQUEST_BYTES, Rpc
 from control.target.tuning import Tuning, tune
@@ -37,7 +38,7 @@ async def run_target(config: Config, io_stats: bool) -> AsyncIterator[Target]:
         # Ctrl-C from ending the target before it has drained.
         process = await asyncio.create_subprocess_exec(
             *(config.spdk.tgt_path, "--wait-for-rpc", "-r", str(socket), *tuning.arguments),
-            env=_ENVIRONMENT | os.environ,
+            env=_ENVIRONMENT | os.environ | {"NVMEOF_DERIVATION_LOCK": str(lock_path(config))},
             umask=0o077,
             start_new_session=True,
         )

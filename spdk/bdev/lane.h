@@ -17,7 +17,7 @@ struct rbd_io {
         WAITS_FOR_PROOF, /* of its answer: the lease, or the image's presence */
     } waits;
     TAILQ_ENTRY(rbd_io) entry;
-    uint64_t start_ns; /* that it has booked under the limits */
+    uint64_t start_ns;                /* that it has booked under the limits */
     atomic_bool hinders_deallocation; /* set from any reactor: see room.h */
 
     /* dispatch.c's. */

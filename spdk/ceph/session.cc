@@ -80,8 +80,8 @@ struct Placement {
         pool.hash_type = info->object_hash;
         pool.pg_count = info->get_pg_num();
         pool.pg_mask = info->get_pg_num_mask();
-        resend_causes = {pool.pg_count, info->get_pg_num_pending(), info->get_last_force_op_resend(), pool.reads_paused,
-                         pool.writes_paused, pool.full};
+        resend_causes = {pool.pg_count,     info->get_pg_num_pending(), info->get_last_force_op_resend(),
+                         pool.reads_paused, pool.writes_paused,         pool.full};
         if (before && before->resend_causes != resend_causes)
             before = nullptr;
         pgs.resize(pool.pg_count);

@@ -3,6 +3,7 @@
 #include "msgr/wire.h"
 #include "rbd/fenced.h"
 #include "rbd/presence.h"
+#include "rbd/unlock.h"
 #include "rbd/watch.h"
 #include "util/rpc.h"
 
@@ -24,28 +25,6 @@ void rbd_image_spec_free(struct rbd_image_spec *spec)
     free(spec->rbd_name);
     free(spec->image_id);
     wipe_passphrases(&spec->encryption);
-}
-
-static int load_encryption(struct rbd_image *image)
-{
-    const struct rbd_encryption *encryption = &image->spec.encryption;
-    rbd_encryption_spec_t specs[MAX_ENCRYPTION_LAYERS];
-    rbd_encryption_luks1_format_options_t luks1[MAX_ENCRYPTION_LAYERS];
-    rbd_encryption_luks2_format_options_t luks2[MAX_ENCRYPTION_LAYERS];
-
-    for (size_t i = 0; i < encryption->count; i++) {
-        const struct rbd_encryption_layer *layer = &encryption->layers[i];
-        size_t length = strlen(layer->passphrase);
-
-        if (layer->format == RBD_ENCRYPTION_FORMAT_LUKS1) {
-            luks1[i] = (typeof(luks1[i])){.passphrase = layer->passphrase, .passphrase_size = length};
-            specs[i] = (rbd_encryption_spec_t){layer->format, &luks1[i], sizeof(luks1[i])};
-        } else {
-            luks2[i] = (typeof(luks2[i])){.passphrase = layer->passphrase, .passphrase_size = length};
-            specs[i] = (rbd_encryption_spec_t){layer->format, &luks2[i], sizeof(luks2[i])};
-        }
-    }
-    return encryption->count ? rbd_encryption_load2(image->handle, specs, encryption->count) : 0;
 }
 
 static bool option_is(const rbd_config_option_t *options, int count, const char *name, const char *value)
@@ -106,14 +85,13 @@ static int prepare(struct rbd_image *image, struct lineage *lineage, struct job 
     const char *name = image->spec.rbd_name;
     int rc;
 
-    if ((rc = load_encryption(image)) < 0)
+    if ((rc = rbd_image_unlock(image)) < 0)
         return job_fail(job, rc, "Cannot unlock image %s with the given formats and passphrases", name);
     if ((rc = rbd_update_watch(image->handle, &image->update_watch, on_update, image)) < 0)
         return job_fail(job, rc, "Cannot watch image %s", name);
     if ((rc = read_layout(image)) < 0)
         return job_fail(job, rc, "Cannot read the layout of image %s", name);
-    if ((rc = header_watch_create(image)) < 0 ||
-        (rc = presence_create(image, lineage)) < 0)
+    if ((rc = header_watch_create(image)) < 0 || (rc = presence_create(image, lineage)) < 0)
         return job_fail(job, rc, "Cannot open the pools of image %s", name);
     return 0;
 }
