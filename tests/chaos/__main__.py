@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import math
 import random
 import re
 import shlex
@@ -13,19 +14,20 @@ from pathlib import Path
 from support.lab import Lab
 from support.sanitizers import IMAGES, add_sanitized_gateway, assert_no_findings
 
-from .faults import FAULTS
+from .faults import DEFAULT_MIX, FAULTS
+from .limits import Miss, Verdicts, Wait
 from .rounds import SHAPE, WORKLOADS, Chaos, schedule
 
 EVIDENCE = Path("perf/results/chaos")
 
 
-def some_of(known):
+def some_of(known, default=None):
     def names(text):
         if unknown := set(text.split(",")) - set(known):
             raise argparse.ArgumentTypeError(f"unknown name {unknown.pop()!r}: choose from {', '.join(known)}")
         return text.split(",")
 
-    return {"type": names, "default": ",".join(known), "help": "default: %(default)s"}
+    return {"type": names, "default": default or list(known), "help": f"of {', '.join(known)}"}
 
 
 def setting(text):
@@ -34,15 +36,23 @@ def setting(text):
     return text.split("=", 1)
 
 
+def scale(text):
+    if not 1 <= (value := float(text)) <= 20:
+        raise argparse.ArgumentTypeError(f"{text!r} is not between 1 and 20")
+    return value
+
+
 def parse():
     parser = argparse.ArgumentParser(prog="make chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 20))
     parser.add_argument("--rounds", type=int, default=200, help="the number of the last round")
     parser.add_argument("--first", type=int, default=1, help="the number of the first round")
-    parser.add_argument("--faults", **some_of(FAULTS))
+    parser.add_argument("--faults", **some_of(FAULTS, DEFAULT_MIX))
     parser.add_argument("--workloads", **some_of(WORKLOADS))
     parser.add_argument("--librbd", action="store_true", help="turn the direct path off")
     parser.add_argument("--set", type=setting, action="append", default=[], metavar="SECTION.KEY=VALUE")
+    parser.add_argument("--scale-limits", type=scale, default=1, metavar="FACTOR", help="for the bystanders' waits")
+    parser.add_argument("--keep-going", action="store_true", help="list long waits and needless fences at the end")
     code = parser.add_mutually_exclusive_group()
     code.add_argument("--image", default="", metavar="STAGE", help="run the gateways from this image stage")
     code.add_argument("--sanitizer", choices=IMAGES, help="run sanitized targets, on 8 reactors")
@@ -53,21 +63,23 @@ def parse():
     return options
 
 
-def start_gateways(lab, options):
-    config = dict(options.set) | ({"spdk.direct_path": False} if options.librbd else {})
-    code = {name: value for name in ("image", "release") if (value := getattr(options, name))}
-    lab.reset(**SHAPE | {"gateways": 0})
-    for _ in range(SHAPE["gateways"]):
-        if options.sanitizer:
-            add_sanitized_gateway(lab, config, sanitizer=options.sanitizer)
-        else:
-            lab.add_gateway(config, **code)
+def add_gateway(lab, options):
+    config = SHAPE["config"] | dict(options.set) | ({"spdk.direct_path": False} if options.librbd else {})
+    if options.sanitizer:
+        return add_sanitized_gateway(lab, config, sanitizer=options.sanitizer)
+    return lab.add_gateway(config, image=options.image, release=options.release)
 
 
 def print_totals(chaos):
     print(f"\n{chaos.direct_share:>10.0%} of I/O took the direct path")
     for name, count in sorted(chaos.totals.copy().items()):
         print(f"{count:>10,} {name}")
+    print("\nThe longest wait of a bystander when")
+    for wait in Wait:
+        limit_s = chaos.verdicts.limit_s(wait)
+        limit = "no limit" if limit_s == math.inf else f"limit {limit_s:g} s"
+        longest = chaos.verdicts.longest.get(wait)
+        print(f"  {wait.description} ({limit}):", "{:.1f} s in {}".format(*longest) if longest else "did not occur")
 
 
 def main():
@@ -75,19 +87,26 @@ def main():
     print(f"seed {options.seed}", flush=True)
     rounds = enumerate(schedule(options.seed, options.faults), 1)
     number, chaos = options.first, None
+    verdicts = Verdicts(options.scale_limits, options.keep_going)
     with contextlib.closing(Lab()) as lab:
-        start_gateways(lab, options)
+        lab.reset(**SHAPE | {"gateways": 0})
+        for _ in range(SHAPE["gateways"]):
+            add_gateway(lab, options)
         earlier_logs = {gateway: len(gateway.logs()) for gateway in lab.gateways}
         try:
-            chaos = Chaos(lab, options.seed, options.workloads)
+            chaos = Chaos(lab, options.seed, options.workloads, verdicts, lambda: add_gateway(lab, options))
             for number, fault in itertools.islice(rounds, options.first - 1, options.rounds):
                 chaos.play(number, fault)
             for gateway, start in earlier_logs.items():
                 assert_no_findings(gateway, start)
+            if chaos.newcomer:
+                assert_no_findings(chaos.newcomer)
+            if verdicts.misses:
+                raise Miss("\n".join(["no acknowledged write was lost, but:", *verdicts.misses]))
         except Exception:
             traceback.print_exc()
             EVIDENCE.mkdir(parents=True, exist_ok=True)
-            for gateway in lab.gateways:
+            for gateway in filter(None, [*lab.gateways, chaos and chaos.newcomer]):
                 (EVIDENCE / f"{gateway}.log").write_text(gateway.logs())
             replay = shlex.join([*sys.argv[1:], f"--seed={options.seed}", f"--rounds={number}"])
             sys.exit(f'The gateways\' logs are in {EVIDENCE}. To replay: make chaos ARGS="{replay}"')
@@ -96,7 +115,7 @@ def main():
                 print_totals(chaos)
     if chaos.direct_share <= 0.5 and not options.librbd:
         sys.exit("Most I/O should have taken the direct path.")
-    print("No acknowledged write was lost.")
+    print("No acknowledged write was lost, no healthy gateway was fenced, and no bystander waited beyond its limit.")
 
 
 main()

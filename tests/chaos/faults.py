@@ -4,16 +4,16 @@ import contextlib
 import functools
 import itertools
 
-from support.commands import lab_command
 from support.direct import MIB, connections_to_ceph, direct_ports
 from support.nvme import Controller
 
 from control.model.records import QOS_LIMITS
 
 from .checker import BLOCK, OBJECT_BLOCKS
+from .cluster import OSDS
 from .hosts import QUEUES
+from .troubles import TROUBLES
 
-OSDS = 3
 BACKLOG_MIB = 12
 UNCHECKED_BLOCK = 6 * OBJECT_BLOCKS
 SHORT_PG_LOG = {
@@ -33,25 +33,25 @@ MENDS = {
 }
 
 
-def _on_gateways(actions):
+def _on_gateways(chaos, actions):
     for gateway, action in actions:
-        gateway.act(action)
+        chaos.act(gateway, action)
     yield ", ".join(f"{action} {gateway}" for gateway, action in actions)
     for gateway, action in actions:
         gateway.act(MENDS[action])
 
 
 def one_gateway(action, chaos, random):
-    return _on_gateways([(random.choice(chaos.lab.gateways), action)])
+    return _on_gateways(chaos, [(random.choice(chaos.lab.gateways), action)])
 
 
 def two_gateways(chaos, random):
     gateways = random.sample(chaos.lab.gateways, 2)
-    return _on_gateways([(gateway, random.choice(list(MENDS))) for gateway in gateways])
+    return _on_gateways(chaos, [(gateway, random.choice(list(MENDS))) for gateway in gateways])
 
 
 def kill_all(chaos, random):
-    return _on_gateways([(gateway, "kill") for gateway in chaos.lab.gateways])
+    return _on_gateways(chaos, [(gateway, "kill") for gateway in chaos.lab.gateways])
 
 
 def one_osd(action, mend, chaos, random):
@@ -69,6 +69,7 @@ def osd_out(chaos, random):
 
 
 def mon_restart(chaos, random):
+    chaos.round.harm.monitors = False
     chaos.lab.mon("kill")
     yield "kill mon"
     chaos.lab.mon("start")
@@ -82,9 +83,10 @@ def pg_num(chaos, random):
 
 def socket_failures(chaos, random):
     one_in = random.choice([50, 200, 1000])
-    chaos.lab.ceph("config", "set", "osd", "ms_inject_socket_failures", one_in)
+    # The mask leaves the bystanders' OSD out.
+    chaos.lab.ceph("config", "set", "osd/host:shared", "ms_inject_socket_failures", one_in)
     yield f"one in {one_in} of the OSDs' socket calls fails"
-    chaos.lab.ceph("config", "rm", "osd", "ms_inject_socket_failures")
+    chaos.lab.ceph("config", "rm", "osd/host:shared", "ms_inject_socket_failures")
 
 
 def osd_crash(chaos, random):
@@ -110,13 +112,15 @@ def _dropping(gateway, hook, match):
 def _direct_flow(chaos, region, random):
     """The region's gateway, one of its OSDs, the port of a connection between them, and whether that is direct."""
     osd, gateway = chaos.primary(region, random), chaos.owner(region)
-    addresses = chaos.command("osd find", id=osd)["addrs"]["addrvec"]
+    addresses = chaos.cluster.command("osd find", id=osd)["addrs"]["addrvec"]
     peer = next(each["addr"] for each in addresses if each["type"] == "v2")
     # librbd's connections look like busy direct ones. If no direct one shows, one of those will do.
     for _ in range(10):
         ports = sorted(port for port, (_, _, rest) in connections_to_ceph(gateway).items() if peer in rest)
         if direct := sorted(direct_ports(gateway).intersection(ports)):
             break
+    else:
+        chaos.harm(gateway, "stall-any-flow")  # It may be the heartbeat's.
     return gateway, osd, random.choice(direct or ports or [0]), bool(direct)
 
 
@@ -142,14 +146,14 @@ def late_resend(chaos, random):
 def _overrun_pg_logs(chaos, region, osd):
     """It takes thousands of writes to a PG, unless its log is cut short meanwhile."""
     for name, value in SHORT_PG_LOG.items():
-        chaos.command("config set", who=f"osd.{osd}", name=name, value=str(value))
+        chaos.cluster.command("config set", who=f"osd.{osd}", name=name, value=str(value))
     with chaos.lab.rados.open_ioctx(chaos.lab.pool) as neighbour:
         for _, name in itertools.product(range(6), chaos.objects(region)):
             neighbour.set_locator_key(name)
             for write in [neighbour.aio_write(f"neighbour{number}", b"x") for number in range(8)]:
                 write.wait_for_complete()
     for name in SHORT_PG_LOG:
-        chaos.command("config rm", who=f"osd.{osd}", name=name)
+        chaos.cluster.command("config rm", who=f"osd.{osd}", name=name)
 
 
 def stall_host(chaos, random):
@@ -199,22 +203,10 @@ def qos_drain(chaos, random):
         chaos.totals.add("drains and failbacks under a QoS limit")
 
 
-def ceph_recovered(chaos):
-    """With a replica behind, the next OSD to fail would take the only good copy away."""
-    daemons = lab_command("env", "--details")["processes"].values()
-    assert sum(line[:1] == ["ceph-osd"] for line in daemons) == OSDS, "an OSD has ended"
-    osds = chaos.command("osd stat")
-    if osds["num_up_osds"] < OSDS:
-        return False
-    states = [each["name"] for each in chaos.command("pg stat", manager=True)["pg_summary"]["num_pg_by_state"]]
-    return all("active" in state and "degraded" not in state for state in states)
-
-
-GATEWAY_FAULTS = {action: functools.partial(one_gateway, action) for action in MENDS} | {
+_SINGLE = {
+    **{action: functools.partial(one_gateway, action) for action in MENDS},
     "two-gateways": two_gateways,
     "kill-all": kill_all,
-}
-FAULTS = GATEWAY_FAULTS | {
     "osd-restart": functools.partial(one_osd, "kill", "start"),
     "osd-pause": functools.partial(one_osd, "pause", "resume"),
     "osd-out": osd_out,
@@ -229,3 +221,6 @@ FAULTS = GATEWAY_FAULTS | {
     "qos": qos,
     "qos-drain": qos_drain,
 }
+FAULTS = _SINGLE | TROUBLES
+# The troubles take longer, and each comes in four forms.
+DEFAULT_MIX = [*_SINGLE, *FAULTS]

@@ -1,48 +1,71 @@
-"""Applies faults one at a time, and checks all data and all paths after each."""
+"""Applies faults one at a time. After each, it checks all data, all paths, the fences and the bystanders' waits."""
 
 import collections
 import contextlib
-import json
+import itertools
+import math
 import random
 import time
+from dataclasses import dataclass
 
 import grpc
 from support.lab import MIB
+from support.spdk import SpdkError
 from support.waiting import wait_for
 
 from .checker import BLOCK, OBJECT_BLOCKS, Region
-from .faults import FAULTS, GATEWAY_FAULTS, OSDS, ceph_recovered
+from .cluster import OSDS, Cluster
+from .faults import FAULTS
+from .fences import FenceCheck
 from .hosts import Host, Totals, read_command
+from .limits import Harm, Verdicts, Wait
+from .tenants import KEY_CONFIG, Tenants
 from .workloads import Owner, ReservingSuccession, Sharer, Succession
 
-SHAPE = {"gateways": 3, "osds": OSDS, "store": "bluestore"}
+SHAPE = {"gateways": 3, "osds": OSDS + 1, "store": "bluestore", "config": KEY_CONFIG}
 WORKLOADS = ("owners", "sharers", "deaths", "reservations")
 OWNERS_PER_IMAGE = 2
 SHARERS = 3
 IMAGE_BYTES = 32 * MIB
 HOLDS_S = (0.1, 0.5, 1, 1, 2, 3, 5)  # Before, during and after a takeover.
-TICKET_LIFE_S = 60
+LONG_HOLD_S = 2
+
+
+@dataclass
+class Round:
+    """The one being played. Its fault adds to this."""
+
+    harm: Harm
+    hold_s: float
+    # The fault is then held until every bystander that has a limit is served, or has missed it.
+    outlasts_waits: bool
 
 
 class Chaos:
-    def __init__(self, lab, seed, workloads=WORKLOADS):
-        self.lab, self.seed = lab, seed
+    def __init__(self, lab, seed, workloads=WORKLOADS, verdicts=None, add_gateway=None):
+        """`add_gateway` starts one more gateway like those that are running."""
+        self.lab, self.seed, self.verdicts = lab, seed, verdicts or Verdicts()
+        self._add_gateway = add_gateway or (lambda: lab.add_gateway(KEY_CONFIG))
+        self.newcomer = None
         self.totals = Totals()
         self.io_counts = collections.Counter()  # By data path.
         self._last_counts = {}
-        for option in ("auth_mon_ticket_ttl", "auth_service_ticket_ttl"):
-            lab.ceph("config", "set", "global", option, TICKET_LIFE_S)
-        lab.ceph("config", "set", "global", "mgr_stats_period", 1)  # Each round waits for the PGs' states.
+        self.cluster = Cluster(lab)
         self.exports = self._export_images()
+        self.tenants = Tenants(lab)
         self.host = self._lasting_host("owner")
         self.workloads = list(self._make_workloads(workloads))
         self.regions = list(dict.fromkeys(each.region for each in self.workloads))
         # What the faults on one flow or one namespace aim at.
         self.contested = [each for each in self.regions if self._is_shared(each)] or self.regions
-        for workload in self.workloads:
-            lab.cleanups.callback(workload.ending.set)
-            workload.start()
+        self._threads = [*self.workloads, *self.tenants.bystanders]
+        for thread in self._threads:
+            lab.cleanups.callback(thread.ending.set)
+            thread.start()
         self._settle()
+        self.fences = FenceCheck(self.cluster)
+        for bystander in self.tenants.bystanders:
+            bystander.begin_round()
 
     def _export_images(self):
         lab, size = self.lab, f"--size={IMAGE_BYTES // MIB}M"
@@ -78,19 +101,30 @@ class Chaos:
     def _is_shared(self, region):
         return any(each.region is region and not isinstance(each, Owner) for each in self.workloads)
 
-    def command(self, prefix, manager=False, **arguments):
-        """Asks the monitor or the manager, without the time that `ceph` takes to start."""
-        ask = self.lab.rados.mgr_command if manager else self.lab.rados.mon_command
-        request = json.dumps({"prefix": prefix, "format": "json"} | arguments)
-        status, output, message = ask(request, b"")
-        assert status == 0, f"{prefix}: {message}"
-        return json.loads(output) if output else None
+    def harm(self, gateway, action):
+        """Records what a fault does to a gateway. See limits.py for the actions that count."""
+        self.round.harm.add(gateway.addr, action)
+        if self.round.harm.may_be_fenced(gateway.addr):
+            self.fences.excuse(gateway.addr)
+
+    def act(self, gateway, action):
+        self.harm(gateway, action)
+        gateway.act(action)
+
+    def hold_at_least(self, seconds):
+        self.round.hold_s = max(self.round.hold_s, seconds)
+
+    def start_newcomer(self):
+        """A fourth gateway, which is none of the hosts' paths and no fault's victim."""
+        self.newcomer = self._add_gateway()
+        self.lab.gateways.remove(self.newcomer)
+        return self.newcomer
 
     def export_of(self, region):
         return next(export for export in self.exports if export.nsid == region.nsid)
 
     def owner(self, region):
-        path, *_ = self._wait(lambda: self.host.optimized(region.nsid), f"a path to namespace {region.nsid}")
+        path, *_ = self.wait(lambda: self.host.optimized(region.nsid), f"a path to namespace {region.nsid}")
         return self.lab.gateways[self.host.paths.index(path)]
 
     def objects(self, region):
@@ -100,25 +134,22 @@ class Chaos:
     def primary(self, region, choices):
         """Of one of the region's objects."""
         name = choices.choice(self.objects(region))
-        return self._wait(
-            lambda: [osd for osd in self.command("osd map", pool=self.lab.pool, object=name)["acting"] if osd >= 0],
-            f"a primary for {name}",
-        )[0]
+        return self.wait(lambda: self.cluster.acting(name), f"a primary for {name}")[0]
 
     def _check(self):
         """Returns the time up to which every region is checked."""
         checked_until = min(region.check() for region in self.regions)
-        for workload in self.workloads:
-            if workload.error:
-                raise workload.error
+        for thread in self._threads:
+            if thread.error:
+                raise thread.error
         return checked_until
 
-    def _wait(self, condition, what):
+    def wait(self, condition, what, ignore=grpc.RpcError):
         def checked():
             self._check()
             return condition()
 
-        return wait_for(checked, what, timeout_s=120, ignore=grpc.RpcError, interval_s=0.1)
+        return wait_for(checked, what, timeout_s=120, ignore=ignore, interval_s=0.1)
 
     def _paths_are_back(self):
         if not all(path.states and path.controller.connected for path in self.host.paths):
@@ -129,14 +160,31 @@ class Chaos:
         )
 
     def wait_for_paths(self):
-        self._wait(self._paths_are_back, "every path to return, with one optimized for each namespace")
+        self.wait(self._paths_are_back, "every path to return, with one optimized for each namespace")
 
     def _settle(self):
-        self._wait(lambda: ceph_recovered(self), "Ceph to recover")
+        self.wait(self.cluster.has_recovered, "Ceph to recover")
         self.wait_for_paths()
-        for workload, goal in [(each, each.steps + each.steps_to_settle) for each in self.workloads]:
-            what = f"{workload.host.name} to advance on namespace {workload.region.nsid}"
-            self._wait(lambda workload=workload, goal=goal: workload.steps >= goal, what)
+        self.wait(self.tenants.hogs_have_gone, "the hogs' writes to end", ignore=(OSError, SpdkError))
+        for bystander in self.tenants.bystanders:
+            self.wait(bystander.is_in_place, f"the paths of {bystander.name} to return")
+        for thread, goal in [(each, each.steps + each.steps_to_settle) for each in self._threads]:
+            self.wait(lambda thread=thread, goal=goal: thread.steps >= goal, f"{thread.name} to advance")
+
+    def _wait_for_heartbeats(self):
+        """A silenced gateway can be fenced until its next beat, which must not count against the next round."""
+        earlier = self.fences.beats().items()
+        self.wait(lambda: earlier.isdisjoint(self.fences.beats().items()), "the gateways' heartbeats")
+
+    def _outlast_waits(self):
+        """Otherwise the end of a short fault would hide a wait without end."""
+
+        def is_over(bystander, goal):
+            limit_s = self.verdicts.limit_s(self.round.harm.wait_of(bystander.served_by))
+            return bystander.steps >= goal or limit_s == math.inf or bystander.longest_wait_s > limit_s
+
+        goals = {bystander: bystander.steps + 2 for bystander in self.tenants.bystanders}
+        self.wait(lambda: all(itertools.starmap(is_over, goals.items())), "the bystanders")
 
     def _read_through_every_path(self, region):
         self.host.read_generations(region, region.blocks)
@@ -155,44 +203,56 @@ class Chaos:
                     attempt = region.begin("the checker", "librbd", region.blocks)
                     region.end_read(attempt, image.read(region.blocks.start * BLOCK, len(region.blocks) * BLOCK))
         now = time.monotonic()
-        self._wait(lambda: self._check() > now, "the commands in flight")
+        self.wait(lambda: self._check() > now, "the commands in flight")
 
     def _count_io(self):
         """A restart loses a target's counters, so this is a sample: what they gained between two rounds."""
         for gateway in self.lab.gateways:
             pid = gateway.target_pid
             with contextlib.suppress(grpc.RpcError):
-                for each in gateway.raw.list_data_paths().namespaces:
+                for each in gateway.raw.list_data_paths(subsystem_nqn=self.exports[0].nqn).namespaces:
                     for path, count in (("direct", each.direct_ios), ("librbd", each.librbd_ios)):
                         key = pid, each.nsid, path
                         self.io_counts[path] += max(0, count - self._last_counts.get(key, 0))
                         self._last_counts[key] = count
 
+    def _judge(self, played):
+        harm = self.round.harm
+        waits = [(each.name, harm.wait_of(each.served_by), each.longest_wait_s) for each in self.tenants.bystanders]
+        for bystander in self.tenants.bystanders:
+            bystander.begin_round()
+        fences = self.fences.needless()
+        self.totals.add("healthy gateways fenced", len(fences))
+        longest = {wait: max(seconds for _, each, seconds in waits if each is wait) for _, wait, _ in waits}
+        figures = [f"{longest[wait]:.1f} s ({wait.name.lower()})" for wait in Wait if wait in longest]
+        print("; bystanders waited", ", ".join(figures), *(f"; {fence}" for fence in fences), flush=True)
+        self.verdicts.judge(played, waits, fences)
+
     def play(self, number, fault):
         """Plays one round. The seed, its number and the fault's name decide what it does."""
         choices = random.Random(f"{self.seed} {number}")
         hold_s = choices.choice(HOLDS_S)
+        self.round = Round(Harm({gateway.addr for gateway in self.lab.gateways}), hold_s, hold_s >= LONG_HOLD_S)
         for workload in self.workloads:
             workload.longest_step_s = 0
-        started, targets = time.monotonic(), {gateway: gateway.target_pid for gateway in self.lab.gateways}
-        for description in FAULTS[fault](self, choices):
-            print(f"round {number}: {description}, for {hold_s} s", end="", flush=True)
-            time.sleep(hold_s)
+        started = time.monotonic()
+        with contextlib.closing(FAULTS[fault](self, choices)) as steps:
+            for description in steps:
+                print(f"round {number}: {description}, for {self.round.hold_s} s", end="", flush=True)
+                time.sleep(self.round.hold_s)
+                if self.round.outlasts_waits:
+                    self._outlast_waits()
         self._settle()
         self.verify()
+        self._wait_for_heartbeats()
         # Closing discards what is unsent, and every gateway has since had a whole round to read the rest.
         for region in self.regions:
             region.nothing_is_on_its_way(given_up_before=started)
         self._count_io()
         self.totals.add("rounds")
-        # It crashed, or it was fenced, as can happen on a busy machine. Its log says which.
-        for gateway in (
-            each for each, pid in targets.items() if fault not in GATEWAY_FAULTS and each.target_pid != pid
-        ):
-            self.totals.add("targets that ended with no fault on a gateway")
-            print(f"; the target of {gateway} ended", end="")
         longest_s = max(workload.longest_step_s for workload in self.workloads)
-        print(f"; longest wait {longest_s:.1f} s, verified after {time.monotonic() - started:.0f} s", flush=True)
+        print(f"; longest wait {longest_s:.1f} s, verified after {time.monotonic() - started:.0f} s", end="")
+        self._judge(f"round {number} ({fault})")
 
     @property
     def direct_share(self):
@@ -200,7 +260,7 @@ class Chaos:
 
 
 def schedule(seed, faults):
-    """Yields faults without end, each once before any repeats."""
+    """Yields faults without end, going through the whole list before it starts again."""
     shuffler = random.Random(seed)
     while True:
         yield from shuffler.sample(faults, len(faults))

@@ -16,16 +16,14 @@ MAX_EXTENT = 16
 SLOW_S = 0.25
 
 
-class Workload(threading.Thread):
-    """Repeats a step. Every step reads its blocks too, so that a wrong one is seldom overwritten unseen."""
+class Repeater(threading.Thread):
+    """Repeats a step until it is told to end, or fails."""
 
     pace_s = 0.03
     steps_to_settle = 5
 
-    def __init__(self, host: Host, region: Region, seed: int):
-        super().__init__(daemon=True)
-        self.host, self.region = host, region
-        self.random = random.Random(f"{seed} {host.name} {region.nsid} {region.blocks}")
+    def __init__(self, name: str):
+        super().__init__(name=name, daemon=True)
         self.steps = 0
         self.longest_step_s = 0.0
         self.error: Exception | None = None
@@ -43,6 +41,15 @@ class Workload(threading.Thread):
 
     def step(self) -> None:
         raise NotImplementedError
+
+
+class Workload(Repeater):
+    """Every step reads its blocks too, so that a wrong one is seldom overwritten unseen."""
+
+    def __init__(self, host: Host, region: Region, seed: int):
+        super().__init__(f"{host.name} on namespace {region.nsid}")
+        self.host, self.region = host, region
+        self.random = random.Random(f"{seed} {host.name} {region.nsid} {region.blocks}")
 
     def extent(self, length: int) -> range:
         first = self.random.choice(self.region.blocks[: len(self.region.blocks) - length + 1])

@@ -84,7 +84,7 @@ with KmipServer(
         certificate(folder / "client_key.pem", folder / "client_cert.pem", "gateway")
 
     def start(self):
-        command = [sys.executable, "-c", self.PROGRAM, self.folder, self.address, str(self.port)]
+        command = [sys.executable, "-Wignore", "-c", self.PROGRAM, self.folder, self.address, str(self.port)]
         self._process = subprocess.Popen(command, cwd=self.folder, start_new_session=True)
 
         def listening():

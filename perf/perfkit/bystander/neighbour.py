@@ -1,16 +1,13 @@
 """Another host, with its own subsystem and image, whose writes fill all its queues and hardly move."""
 
 import contextlib
-import functools
-import itertools
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass
 
+from support.flood import Flood
 from support.lab import Lab
-from support.nvme import Admin, Command, Completion, Controller
+from support.nvme import Admin, Command, Controller
 from support.nvme.controller import NUMBER_OF_QUEUES
 from support.waiting import wait_for
 
@@ -20,7 +17,7 @@ from ..datapath.workloads import KIB, MIB, Layout
 POOL = "neighbour"
 LAYOUT = Layout("neighbour", total_bytes=256 * MIB, data_pool=POOL)
 HOST_NQN = "nqn.2016-06.io.spdk:neighbour"
-BLOCK, PAGE, OBJECT = 512, 4 * KIB, 4 * MIB
+BLOCK, OBJECT = 512, 4 * MIB
 LIMIT_MIB_PER_S = 1
 
 
@@ -70,33 +67,6 @@ NEIGHBOURS = {
 }
 
 
-class _Flood:
-    """Replaces each write that ends by another. It waits in its sockets, so it leaves the CPU to Ceph."""
-
-    def __init__(self, host: Controller, io_bytes: int) -> None:
-        self._host = host
-        mdts = vars(host.data)["mdts"]  # The largest transfer, as a power of two of pages; 0 is no limit.
-        self._data = b"n" * (min(io_bytes, PAGE << mdts) if mdts else io_bytes)
-        self._blocks = itertools.cycle(range(0, LAYOUT.total_bytes // BLOCK, len(self._data) // BLOCK))
-        self._lock = threading.Lock()
-        self.written_mib = 0.0
-        self.failure = ""
-        for _, queue_id in itertools.product(range(host.queue_depth), range(1, len(host.queues))):
-            self._submit(queue_id)
-
-    def _submit(self, queue_id: int) -> None:
-        command = self._host.write_command(1, next(self._blocks), self._data)
-        self._host.submit(command, queue_id).add_done_callback(functools.partial(self._ended, queue_id))
-
-    def _ended(self, queue_id: int, write: Future[Completion]) -> None:
-        if write.exception() or write.result().status:
-            self.failure = str(write.exception() or f"status {write.result().status:#x}")
-            return
-        with self._lock:
-            self.written_mib += len(self._data) / MIB
-        self._submit(queue_id)
-
-
 def _sending_has_ended() -> bool:
     """The target has taken all the data that it will take for now."""
     spent_s = time.process_time()
@@ -122,13 +92,15 @@ def beside(side: Target, neighbour: Neighbour, most_queues: int) -> Iterator[Non
         for offset in range(0, LAYOUT.total_bytes, OBJECT):
             host.write(1, offset // BLOCK, b"n" * BLOCK)
         neighbour.set_trouble(side, True)
-        flood = _Flood(host, neighbour.io_bytes)
+        flood = Flood(host, 1, BLOCK, LAYOUT.total_bytes, neighbour.io_bytes)
+        flood.fill()
         wait_for(_sending_has_ended, "the neighbour's queues to fill")
-        started, earlier_mib = time.monotonic(), flood.written_mib
+        started, earlier_bytes = time.monotonic(), flood.written_bytes
         yield
-        if flood.failure:
-            raise SystemExit(f"a write of the neighbour failed on {side.name}: {flood.failure}")
-        if (rate := (flood.written_mib - earlier_mib) / (time.monotonic() - started)) > neighbour.most_mib_per_s:
+        if failure := flood.error or flood.path_failure:
+            raise SystemExit(f"a write of the neighbour failed on {side.name}: {failure}")
+        rate = (flood.written_bytes - earlier_bytes) / MIB / (time.monotonic() - started)
+        if rate > neighbour.most_mib_per_s:
             raise SystemExit(f"the neighbour on {side.name} was not held up: it wrote {rate:.2f} MiB/s")
     neighbour.set_trouble(side, False)
     wait_for(lambda: not side.gateway.spdk("nvmf_subsystem_get_controllers", nqn=nqn), "the neighbour's writes to end")

@@ -1,0 +1,67 @@
+"""The Ceph cluster, laid out so that a fault can hit one pool and spare another."""
+
+import json
+
+from support.commands import lab_command
+
+OSDS = 3  # Those that faults hit. One more holds the bystanders' pool, and nothing else.
+BYSTANDERS_POOL, NEIGHBOURS_POOL = "bystanders", "neighbours"
+TICKET_LIFE_S = 60
+SETTINGS = {
+    "auth_mon_ticket_ttl": TICKET_LIFE_S,
+    "auth_service_ticket_ttl": TICKET_LIFE_S,
+    # Each round waits for the PGs' states, and some for a quota to act.
+    "mgr_stats_period": 1,
+    "mgr_tick_period": 1,
+    "mon_tick_interval": 1,
+}
+
+
+class Cluster:
+    def __init__(self, lab):
+        self.lab = lab
+        lab.disturb_cluster()
+        for name, value in SETTINGS.items():
+            self.command("config set", who="global", name=name, value=str(value))
+        for index in range(OSDS):
+            self.command("osd crush set", id=index, weight=1.0, args=["root=default", "host=shared"])
+        self.command("osd crush set", id=OSDS, weight=1.0, args=["root=apart", "host=own"])
+        # Each root has one host, so these pools have one OSD for each PG, however many replicas they want.
+        for pool, root in ((BYSTANDERS_POOL, "apart"), (NEIGHBOURS_POOL, "default")):
+            self.command("osd crush rule create-replicated", name=pool, root=root, type="host")
+            self.command("osd pool create", pool=pool, pg_num=1, pool_type="replicated", rule=pool, size=1)
+            self.command("osd pool application enable", pool=pool, app="rbd")
+
+    def command(self, prefix, manager=False, **arguments):
+        """Asks the monitor or the manager, without the time that `ceph` takes to start."""
+        ask = self.lab.rados.mgr_command if manager else self.lab.rados.mon_command
+        request = json.dumps({"prefix": prefix, "format": "json"} | arguments)
+        status, output, message = ask(request, b"")
+        assert status == 0, f"{prefix}: {message}"
+        # `osd blocklist ls` prints a second document, for address ranges.
+        return json.JSONDecoder().raw_decode(output.decode().lstrip())[0] if output.strip() else None
+
+    def set_pool(self, pool, name, value):
+        self.command("osd pool set", pool=pool, var=name, val=str(value), yes_i_really_mean_it=True)
+
+    def is_full(self, pool):
+        (found,) = (each for each in self.command("osd dump")["pools"] if each["pool_name"] == pool)
+        return "full_quota" in found["flags_names"]
+
+    def acting(self, name):
+        """The OSDs of an object in the gateways' pool, the primary first."""
+        return [osd for osd in self.command("osd map", pool=self.lab.pool, object=name)["acting"] if osd >= 0]
+
+    def blocklist(self):
+        return {entry["addr"] for entry in self.command("osd blocklist ls")}
+
+    def pg_states(self):
+        return [each["name"] for each in self.command("pg stat", manager=True)["pg_summary"]["num_pg_by_state"]]
+
+    def has_recovered(self):
+        """With a replica behind, the next OSD to fail would take the only good copy away."""
+        daemons = lab_command("env", "--details")["processes"].values()
+        assert sum(line[:1] == ["ceph-osd"] for line in daemons) == OSDS + 1, "an OSD has ended"
+        if self.command("osd stat")["num_up_osds"] <= OSDS:
+            return False
+        return all("active" in state and "degraded" not in state for state in self.pg_states())
