@@ -81,9 +81,9 @@ def set_limits(disk, **limits):
 def start_backlog(disk):
     """Half a minute of writes under a limit, well away from block 0."""
     set_limits(disk, w_mbytes_per_second=1)
-    writes = [disk.start_write((1 + index) * MIB, bytes(MIB)) for index in range(32)]
-    # By the time that the second is answered, the data of all of them has arrived.
-    writes[1].result(60).check()
+    # Lower than the API goes, since only writes that fit in their capsule are admitted so far ahead of a limit.
+    disk.gateway.spdk("bdev_rbd_set_limits", name=f"bdev_{disk.export.uuid}", written_bytes=16 * KIB)
+    writes = [disk.start_write((1 + index) * MIB, bytes(16 * KIB)) for index in range(32)]
     assert comes_to_wait(disk, writes[-1], 20)
     return writes
 
@@ -240,7 +240,7 @@ def test_a_withdrawal_fails_what_waits_and_outlasts_what_was_sent(lab, disk, oth
             assert comes_to_wait(disk, behind)
             set_limits(disk, r_mbytes_per_second=1)
             throttled = free_queue.submit(*[other.read_command(disk.nsid, MIB // BLOCK, MIB // BLOCK)] * 32)
-            assert comes_to_wait(disk, throttled[-1], 20)
+            assert comes_to_wait(disk, throttled[-1], 3)  # The rest wait for their share of buffers.
             withdrawal = pool.submit(disk.gateway.spdk, "bdev_rbd_withdraw", name=f"bdev_{disk.export.uuid}")
             assert not concurrent.futures.wait([behind, *throttled], 10).not_done
             assert statuses([behind, throttled[-1]]) == {Status.ANA_TRANSITION}

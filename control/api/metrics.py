@@ -47,6 +47,7 @@ _HELP = {
     "bdev_ios_total": "Requests by the path that they took to Ceph",
     "bdev_fallbacks_total": "Requests that took librbd instead of the direct path, by reason",
     "bdev_failures_total": "Commands that were refused or failed, and writes that were resent, by reason",
+    "bdev_waits_total": "Commands that waited for their share of buffers or memory, by reason",
     "osd_connection_events_total": "Direct connections to OSDs that were lost or not made, by reason",
     "bdev_serving": "1 if this gateway serves the namespace",
     "bdev_latency_seconds": "Latency between the target and Ceph",
@@ -217,7 +218,7 @@ def _add_bdevs(families: _Families, readings: _Readings, pools: list[str]) -> No
         families.add("bdev_serving", facts["serving"], bdev_name=name)
         for path in ("direct", "librbd"):
             families.add("bdev_ios_total", facts[f"{path}_ios"], bdev_name=name, path=path)
-        for kind in ("fallbacks", "failures"):
+        for kind in ("fallbacks", "failures", "waits"):
             for reason, count in facts[kind].items():
                 families.add(f"bdev_{kind}_total", count, bdev_name=name, reason=reason)
     histograms = {entry["name"]: entry for entry in latency["images"]}

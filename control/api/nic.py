@@ -178,6 +178,7 @@ async def _count_reasons(agent: Agent) -> list[Metric]:
     by_kind = {
         "fallbacks": counter("volume_fallbacks", "Requests that took librbd instead of the direct path", "volume"),
         "failures": counter("volume_failures", "Commands that failed, and writes that were resent", "volume"),
+        "waits": counter("volume_waits", "Commands that waited for their share of memory", "volume"),
     }
     volumes = {images.bdev_name(each): each.name for each in agent.store.card.volumes.values() if each.image}
     # SPDK may be down, or be an earlier release's, which lacks the first call and the counts.

@@ -31,7 +31,7 @@ from control.model.records import (
 from control.model.roster import Roster
 
 _DRAIN_WAIT_SEC = 30
-_DATA_PATH_FIELDS = ("serving", "direct", "direct_ios", "librbd_ios", "fallbacks", "failures")
+_DATA_PATH_FIELDS = ("serving", "direct", "direct_ios", "librbd_ios", "fallbacks", "failures", "waits")
 _KEY_FIELDS = ("psk", "dhchap_key", "dhchap_ctrlr_key")
 
 

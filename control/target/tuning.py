@@ -14,8 +14,8 @@ MIB = 1 << 20
 
 _MAX_REACTORS = 16
 _REACTORS_PER_CLIENT = 2
-# SPDK's default, and room for each reactor's cache of 256.
-_MAX_REQUESTS, _MIN_REQUESTS = 65535, 8191
+# Room for each reactor's cache of 256. Any more come from the heap.
+_POOLED_REQUESTS = 8191
 # What cephadm renders when the operator chose nothing.
 _CEPHADM_TCP_OPTIONS = {"max_io_qpairs_per_ctrlr": 7}
 # Spare librbd the work that a gateway has no use for. The target forces the options that safety depends on.
@@ -73,7 +73,7 @@ def tune(config: SpdkSection) -> Tuning:
         arguments=arguments + extra,
         early_calls=[
             ("iobuf_set_options", iobuf),
-            ("bdev_set_options", {"bdev_io_pool_size": _request_pool_size(config.mem_size)}),
+            ("bdev_set_options", {"bdev_io_pool_size": _POOLED_REQUESTS}),
             ("sock_impl_set_options", {"impl_name": "posix", "enable_zerocopy_send_server": False}),
             ("sock_impl_set_options", {"impl_name": "ssl", "num_ssl_tickets": 0} | _SOCKET_BUFFERS),
         ],
@@ -96,11 +96,6 @@ def _buffer_pools(reactors: int, memory_mib: int) -> dict[str, int]:
         "small_bufsize": small_size,
         "large_bufsize": large_size,
     }
-
-
-def _request_pool_size(memory_mib: int) -> int:
-    """A request takes about 2 KiB, and the pool about a sixteenth of a configured memory size."""
-    return min(_MAX_REQUESTS, max(_MIN_REQUESTS, 32 * memory_mib - 1)) if memory_mib else _MAX_REQUESTS
 
 
 def _has_flag(arguments: list[str], flags: tuple[str, ...]) -> bool:

@@ -311,8 +311,10 @@ void admission_release(struct rbd_bdev *rbd)
 void admission_set_serving(struct rbd_bdev *rbd, bool serving)
 {
     rbd->admission.serving = serving;
-    if (!serving)
+    if (!serving) {
+        rbd->admission.withdrawn_ns = now_ns();
         review_all(rbd);
+    }
 }
 
 void admission_set_limits(struct rbd_bdev *rbd, const uint64_t per_second[LIMIT_COUNT], uint64_t burst_ns)

@@ -51,6 +51,7 @@ static void parse_operation(struct rbd_request *request, struct spdk_bdev_io *bd
 
     request->data = request->expected = (struct rbd_buffers){params->iovs, params->iovcnt};
     request->data_crc = NULL;
+    request->deallocates = bdev_io->type == SPDK_BDEV_IO_TYPE_UNMAP;
     switch (bdev_io->type) {
     case SPDK_BDEV_IO_TYPE_READ:
         request->operation = RBD_READ;

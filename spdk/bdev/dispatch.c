@@ -2,12 +2,11 @@
 
 #include "spdk/likely.h"
 
+#include "bdev/footprint.h"
 #include "bdev/room.h"
 #include "rbd/engine.h"
 #include "rbd/latest_map.h"
 
-/* librbd starts a request for every object of a range at once, so a long range goes in pieces. */
-#define ZEROING_STRIPES 32
 /* EROFS has other causes than the lock, such as a demoted mirror, which no number of attempts would cure. */
 #define MAX_LOCK_ATTEMPTS 100
 
@@ -52,6 +51,7 @@ static void librbd_answered(struct rbd_request *request)
     struct rbd_io *io = io_of(request);
     struct direct_lane *direct = io->lane->direct;
 
+    footprint_return(io);
     if (direct && spdk_unlikely(request->result == -EROFS) && io->lock_attempts++ < MAX_LOCK_ATTEMPTS) {
         request->done = resume_after_wait;
         if (direct_await_lock(direct, request))
@@ -60,6 +60,21 @@ static void librbd_answered(struct rbd_request *request)
     request->done = librbd_done;
     if (!direct || !rbd_changes_data(request->operation) || !direct_await_barrier(direct, request))
         librbd_done(request);
+}
+
+static void submit_to_librbd(struct rbd_request *request)
+{
+    struct rbd_io *io = io_of(request);
+    struct rbd_bdev *rbd = io->lane->rbd;
+
+    if (spdk_unlikely(request->result < 0 || !rbd->admission.serving)) {
+        share_return(&io->share);
+        return io->dispatched(io, -EWITHDRAWN);
+    }
+    if (io->lane->direct && rbd_changes_data(request->operation))
+        io->change_stamp = direct_before_change(io->lane->direct, request);
+    request->done = librbd_answered;
+    LIBRBD_ENGINE.submit(&rbd->image, request);
 }
 
 static void send_to_librbd(struct rbd_io *io)
@@ -71,15 +86,12 @@ static void send_to_librbd(struct rbd_io *io)
         return io->dispatched(io, -EWITHDRAWN);
     if (spdk_unlikely(room_is_lacking(rbd, request)))
         return io->dispatched(io, -ENOSPC);
-    if (request->operation == RBD_ZERO) {
-        uint64_t piece = rbd->image.stripe_unit * ZEROING_STRIPES;
-
-        request->length = spdk_min(io->claim.changed.end - request->offset, piece - request->offset % piece);
-    }
-    if (io->lane->direct && rbd_changes_data(request->operation))
-        io->change_stamp = direct_before_change(io->lane->direct, request);
-    request->done = librbd_answered;
-    LIBRBD_ENGINE.submit(&rbd->image, request);
+    if (request->operation == RBD_ZERO)
+        request->length = footprint_zeroing_piece(rbd, request, io->claim.changed.end - request->offset);
+    request->result = 0;
+    request->done = submit_to_librbd;
+    if (footprint_take(io))
+        submit_to_librbd(request);
 }
 
 static void fall_back(struct rbd_io *io, enum reason reason)
@@ -123,5 +135,6 @@ void dispatch_recall(struct lane *lane)
 {
     if (lane->direct)
         DIRECT_ENGINE.recall(lane->direct);
+    footprint_recall(lane);
     LIBRBD_ENGINE.recall(&lane->rbd->image);
 }

@@ -100,6 +100,7 @@ static int create_lane(void *lanes, void *context)
         return -ENOMEM;
     }
     TAILQ_INIT(&lane->waiting);
+    TAILQ_INIT(&lane->awaiting_share);
     for (int direction = 0; direction < DIRECTION_COUNT; direction++)
         TAILQ_INIT(&lane->throttled[direction]);
     pthread_mutex_lock(&g_lanes_lock);

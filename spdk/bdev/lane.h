@@ -3,6 +3,7 @@
 
 #include "bdev/rbd_bdev.h"
 #include "util/alarm.h"
+#include "util/shares.h"
 
 /* The driver's part of a struct spdk_bdev_io. */
 struct rbd_io {
@@ -22,6 +23,7 @@ struct rbd_io {
 
     /* dispatch.c's. */
     void (*dispatched)(struct rbd_io *io, int result);
+    struct share share; /* of librbd's memory */
     uint64_t change_stamp;
     uint8_t lock_attempts;
     bool piece_refused; /* for want of room */
@@ -54,6 +56,7 @@ struct lane {
     struct rbd_io_list waiting; /* for their turn, a release or room */
     struct rbd_io_list throttled[DIRECTION_COUNT];
     bool is_throttled;
+    struct rbd_io_list awaiting_share;
     SLIST_HEAD(, drain) drains;
     struct rbd_counters counters;
     LIST_ENTRY(lane) entry, throttled_entry;

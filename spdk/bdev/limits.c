@@ -16,6 +16,11 @@ void limits_set(struct limits *limits, const uint64_t per_second[LIMIT_COUNT], u
     limits->any = any;
 }
 
+static enum limit limit_of(enum direction direction)
+{
+    return direction == DIRECTION_READ ? LIMIT_READ_BYTES : LIMIT_WRITTEN_BYTES;
+}
+
 static uint64_t book(struct limits *limits, enum limit limit, uint64_t amount, uint64_t earliest_ns)
 {
     uint64_t per_second = limits->per_second[limit], booked_until_ns = limits->booked_until_ns[limit], start_ns;
@@ -34,10 +39,23 @@ uint64_t limits_book(struct limits *limits, enum direction direction, uint64_t b
     uint64_t burst_ns = limits->burst_ns, earliest_ns = now - spdk_min(burst_ns, now);
     uint64_t by_commands = book(limits, LIMIT_COMMANDS, 1, earliest_ns);
     uint64_t by_bytes = book(limits, LIMIT_BYTES, bytes, earliest_ns);
-    uint64_t by_direction =
-        book(limits, direction == DIRECTION_READ ? LIMIT_READ_BYTES : LIMIT_WRITTEN_BYTES, bytes, earliest_ns);
+    uint64_t by_direction = book(limits, limit_of(direction), bytes, earliest_ns);
 
     return spdk_max(by_commands, spdk_max(by_bytes, by_direction));
+}
+
+static uint64_t times_within(uint64_t per_second, uint64_t amount, uint64_t span_ns)
+{
+    return per_second && amount ? (unsigned __int128)per_second * span_ns / NS_PER_SEC / amount : UINT64_MAX;
+}
+
+uint64_t limits_commands_within(const struct limits *limits, enum direction direction, uint64_t bytes, uint64_t span_ns)
+{
+    uint64_t by_commands = times_within(limits->per_second[LIMIT_COMMANDS], 1, span_ns);
+    uint64_t by_bytes = times_within(limits->per_second[LIMIT_BYTES], bytes, span_ns);
+    uint64_t by_direction = times_within(limits->per_second[limit_of(direction)], bytes, span_ns);
+
+    return spdk_min(by_commands, spdk_min(by_bytes, by_direction));
 }
 
 void limits_cancel_bookings(struct limits *limits, uint64_t now)

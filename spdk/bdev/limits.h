@@ -35,5 +35,9 @@ void limits_set(struct limits *limits, const uint64_t per_second[LIMIT_COUNT], u
 /* Returns when the command may start, which may be in the past. */
 uint64_t limits_book(struct limits *limits, enum direction direction, uint64_t bytes, uint64_t now);
 
+/* How many commands of this size the limits let start in that time; UINT64_MAX if they do not apply. */
+uint64_t limits_commands_within(const struct limits *limits, enum direction direction, uint64_t bytes,
+                                uint64_t span_ns);
+
 /* For when the waiting commands have failed, or are about to book again. */
 void limits_cancel_bookings(struct limits *limits, uint64_t now);

@@ -7,6 +7,7 @@
 #include "bdev/limits.h"
 #include "bdev/order.h"
 #include "direct/direct.h"
+#include "direct/object_bits.h"
 
 #define LATENCY_FIRST_BOUND_US 64 /* each further bound is twice the one before */
 #define LATENCY_BUCKETS 18
@@ -44,9 +45,16 @@ struct admission {
     struct order order;
     struct limits limits;
     atomic_bool serving;
+    _Atomic uint64_t withdrawn_ns; /* when it last stopped serving */
     atomic_uint holds;
     struct reason_counts reasons;
     struct room room;
+};
+
+/* footprint.c's. Fixed once open, but for the bits. */
+struct footprint {
+    uint64_t object_bytes, stripe_count, data_pool;
+    struct object_bits copied_up; /* of a clone: written since it was opened */
 };
 
 /* size.c's. */
@@ -67,7 +75,8 @@ struct rbd_bdev {
     struct rbd_image image;
     struct direct_image *direct; /* NULL if it can never go direct */
     const char *direct_obstacle; /* and why */
-    void *extension;             /* of the application: see serve.h */
+    struct footprint footprint;
+    void *extension; /* of the application: see serve.h */
 
     struct size_follower size;
     bool closing;

@@ -1,7 +1,10 @@
 /* The bdev_rbd_* calls: parsing and checks. */
 #include "spdk/string.h"
 
+#include "spdk/env.h"
+
 #include "bdev/admission.h"
+#include "bdev/footprint.h"
 #include "bdev/lane.h"
 #include "bdev/module.h"
 #include "bdev/serve.h"
@@ -100,6 +103,8 @@ static void write_info(struct rbd_bdev *rbd, struct spdk_json_write_ctx *w)
     reason_write_counts(w, &rbd->admission.reasons, KIND_FALLBACK);
     spdk_json_write_name(w, "failures");
     reason_write_counts(w, &rbd->admission.reasons, KIND_FAILURE);
+    spdk_json_write_name(w, "waits");
+    reason_write_counts(w, &rbd->admission.reasons, KIND_WAIT);
     spdk_json_write_named_object_begin(w, "limits");
     for (int i = 0; i < LIMIT_COUNT; i++) {
         if (rbd->admission.limits.per_second[i])
@@ -310,6 +315,18 @@ static void rpc_get_latency(struct spdk_jsonrpc_request *request, const struct s
     spdk_jsonrpc_end_result(request, w);
 }
 SPDK_RPC_REGISTER("bdev_rbd_get_latency", rpc_get_latency, SPDK_RPC_RUNTIME)
+
+static void rpc_set_options(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    static const struct spdk_json_object_decoder decoders[] = {{"librbd_bytes", 0, spdk_json_decode_uint64}};
+    uint64_t librbd_bytes;
+
+    if (rpc_decode(request, params, decoders, &librbd_bytes)) {
+        footprint_set_budget(librbd_bytes / spdk_env_get_core_count());
+        spdk_jsonrpc_send_bool_response(request, true);
+    }
+}
+SPDK_RPC_REGISTER("bdev_rbd_set_options", rpc_set_options, SPDK_RPC_STARTUP)
 
 static void rpc_get_osd_events(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {

@@ -46,6 +46,9 @@ const char *direct_describe(struct direct_image *direct, bool *reads_go_direct);
 struct direct_lane *direct_lane_open(struct direct_image *direct);
 void direct_lane_close(struct direct_lane *lane);
 
+/* The primary OSD of the object at that offset, by this reactor's last map, or -1. The reactor must have a lane. */
+int32_t direct_find_osd(struct direct_image *direct, uint64_t offset);
+
 /*
  * The engine must hear of every change that librbd makes, before and after. No overlapping change may be under way
  * meanwhile. The first returns a stamp for the second.

@@ -7,7 +7,8 @@ struct direct_reactor {
     struct spdk_poller *poller;
 };
 
-static int g_reactors; /* its address names the io_device */
+static int g_reactors;                     /* its address names the io_device */
+static __thread struct osd_queue *t_queue; /* the last that this reactor has started */
 
 static void flush_queue(void *queue)
 {
@@ -29,6 +30,8 @@ static void end_queue(struct direct_reactor *reactor)
 {
     spdk_interrupt_unregister(&reactor->interrupt);
     spdk_poller_unregister(&reactor->poller);
+    if (t_queue == reactor->queue)
+        t_queue = NULL;
     if (reactor->queue)
         osd_queue_destroy(reactor->queue);
     reactor->queue = NULL;
@@ -44,6 +47,7 @@ static bool start_queue(struct direct_reactor *reactor)
         reactor->poller = SPDK_POLLER_REGISTER(poll_queue, reactor->queue, 0);
     if (!reactor->interrupt && !reactor->poller)
         end_queue(reactor);
+    t_queue = reactor->queue;
     return reactor->queue;
 }
 
@@ -72,6 +76,14 @@ struct osd_sender *lane_sender(struct direct_lane *lane, struct ceph_session *se
     if (!lane->sender && (lane->reactor->queue || start_queue(lane->reactor)))
         lane->sender = osd_sender_get(lane->reactor->queue, session, &lane->direct->layout.address);
     return lane->sender;
+}
+
+int32_t direct_find_osd(struct direct_image *direct, uint64_t offset)
+{
+    const struct direct_view *view = direct->published.view;
+    struct osd_call call = {&direct->layout.objects, offset >> direct->layout.order};
+
+    return t_queue ? osd_find_primary(t_queue, view->session, &call) : -1;
 }
 
 static int create_lane(void *direct, void *context)

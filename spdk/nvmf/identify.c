@@ -29,7 +29,9 @@ static int identify_namespace(struct spdk_nvmf_request *req, const struct spdk_b
     data.nawupf = 0;
     data.noiob = spdk_min(stripe_blocks, LARGEST_BOUNDARY_BLOCKS);
     data.nows = spdk_min(data.nows, stripe_blocks - 1);
-    data.dlfeat.bits.read_value = SPDK_NVME_DEALLOC_READ_00;
+    /* librbd may decrypt a hole to noise once its object exists. */
+    bool encrypted = rbd_bdev_of(bdev)->image.spec.encryption.count;
+    data.dlfeat.bits.read_value = encrypted ? SPDK_NVME_DEALLOC_NOT_REPORTED : SPDK_NVME_DEALLOC_READ_00;
     data.nsattr.cwp = read_only;
     return answer_with_data(req, &data, sizeof(data));
 }

@@ -5,6 +5,7 @@
 
 #include "bdev/admission.h"
 #include "bdev/room.h"
+#include "nvmf/demand.h"
 #include "nvmf/pacing.h"
 #include "nvmf/reservation.h"
 #include "nvmf/stale.h"
@@ -90,10 +91,13 @@ static int take_in(struct spdk_nvmf_request *req, struct spdk_nvmf_ns *ns)
         return PROCEED;
     if (spdk_unlikely(!spdk_nvmf_qpair_is_active(req->qpair)))
         return refuse(req, SPDK_NVME_SCT_GENERIC, SPDK_NVME_SC_ABORTED_SQ_DELETION);
-    if (spdk_unlikely(!rbd->admission.serving)) {
+    /* A withdrawal ends every command that was waiting here, even if the image is served again by its turn. */
+    if (spdk_unlikely(!rbd->admission.serving || demand_waited_before(req, rbd->admission.withdrawn_ns))) {
         rbd_bdev_count(rbd, REASON_WITHDRAWN);
         return refuse(req, SPDK_NVME_SCT_PATH, SPDK_NVME_SC_ASYMMETRIC_ACCESS_TRANSITION);
     }
+    if (spdk_unlikely(!demand_may_take_requests(req, retry)))
+        return SPDK_NVMF_REQUEST_EXEC_STATUS_ASYNCHRONOUS;
     enum staleness staleness = stale_check(req, ns);
     if (spdk_unlikely(staleness == STALE_YES)) {
         rbd_bdev_count(rbd, REASON_STALE_WRITE);

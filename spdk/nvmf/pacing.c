@@ -4,6 +4,7 @@
 #include "nvmf/subsystem.h"
 #include "util/clock.h"
 #include "util/rpc.h"
+#include "util/shares.h"
 
 #include "spdk_internal/event.h"
 
@@ -35,7 +36,7 @@ void pacing_note_command(const struct spdk_nvmf_request *request)
         t_pace.written_bytes += request->length;
 }
 
-/* Commands that wait, in admission or for a sick Ceph, are no load. */
+/* Commands that wait, for a share, in admission, for a sick Ceph or for their host, are no load. */
 static uint64_t moving_commands(const struct spdk_nvmf_poll_group *group)
 {
     uint64_t stuck_before_tsc = spdk_get_ticks() - STUCK_MS * spdk_get_ticks_hz() / 1000, all = 0, stuck = 0;
@@ -43,7 +44,7 @@ static uint64_t moving_commands(const struct spdk_nvmf_poll_group *group)
     const struct spdk_nvmf_request *req;
 
     TAILQ_FOREACH (qpair, &group->qpairs, link) {
-        if (qpair->qid == 0)
+        if (qpair->qid == 0 || TAILQ_EMPTY(&qpair->outstanding))
             continue;
         all += qpair->queue_depth;
         /* The oldest come first. */
@@ -53,8 +54,8 @@ static uint64_t moving_commands(const struct spdk_nvmf_poll_group *group)
             stuck++;
         }
     }
-    uint64_t waiting = admission_waiting_here();
-    return all - spdk_min(spdk_max(stuck, waiting), all);
+    uint64_t waiting = shares_waiting_here() + spdk_max(stuck, admission_waiting_here());
+    return all - spdk_min(waiting, all);
 }
 
 static void sample(uint64_t now)

@@ -9,7 +9,8 @@ struct host;
 
 struct path {
     struct host *host;
-    uint64_t serial; /* rises with each new controller, and is never 0 */
+    uint64_t host_account; /* the same for all of its host's paths, to any subsystem */
+    uint64_t serial;       /* rises with each new controller, and is never 0 */
 
     _Atomic uint64_t alive_tsc;      /* the host had not given this path up by then */
     _Atomic uint64_t challenged_tsc; /* 0 unless a proof is awaited */

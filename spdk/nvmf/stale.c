@@ -1,6 +1,7 @@
 #include "nvmf/stale.h"
 
 #include "spdk/bdev_module.h"
+#include "spdk/crc64.h"
 #include "spdk/likely.h"
 
 #include "nvmf/orphans.h"
@@ -247,6 +248,7 @@ static int controller_added(struct spdk_nvmf_ctrlr *ctrlr)
         return -ENOMEM;
     }
     path->host = host;
+    path->host_account = spdk_crc64_nvme(ctrlr->hostnqn, strlen(ctrlr->hostnqn), 0);
     path->serial = ++serials;
     path->alive_tsc = host->joined_tsc = spdk_get_ticks();
     ctrlr->hook_ctx = path;

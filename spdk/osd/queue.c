@@ -276,6 +276,20 @@ enum reason osd_submit(struct osd_sender *sender, struct osd_request *request)
     return REASON_NONE;
 }
 
+int32_t osd_find_primary(const struct osd_queue *queue, const struct ceph_session *session, const struct osd_call *call)
+{
+    const struct osd_sender *sender;
+
+    LIST_FOREACH (sender, &queue->senders, entry) {
+        if (sender->identity.session == session && sender->map) {
+            struct route route = route_find(sender->map, call);
+
+            return route.pg ? route.pg->primary : -1;
+        }
+    }
+    return -1;
+}
+
 void osd_recall(struct osd_sender *sender, const struct object_set *objects)
 {
     struct osd_request *request, *next;

@@ -28,6 +28,10 @@ void osd_sender_put(struct osd_sender *sender);
 /* Returns why the request cannot go now, if so. Then it is the caller's again, and nothing was sent. */
 enum reason osd_submit(struct osd_sender *sender, struct osd_request *request);
 
+/* Where the call would go by the map that the session's sender last used, or -1. */
+int32_t osd_find_primary(const struct osd_queue *queue, const struct ceph_session *session,
+                         const struct osd_call *call);
+
 /* Ends, with REASON_WITHDRAWN, the requests for these objects that no socket has had any part of. */
 void osd_recall(struct osd_sender *sender, const struct object_set *objects);
 

@@ -6,6 +6,7 @@
 
 #include "rbd/fenced.h"
 #include "rbd/presence.h"
+#include "rbd/sparing.h"
 #include "util/span.h"
 
 /* No request is finer than this, so neither is its share of a missing object. */
@@ -214,7 +215,10 @@ static void start_step(struct rbd_request *request)
 static enum reason submit(void *image, struct rbd_request *request)
 {
     *progress_of(request) = (struct progress){image, STEP_MAIN};
-    start_step(request);
+    if (spdk_unlikely(sparing_applies(image, request)))
+        deallocate_sparingly(image, request);
+    else
+        start_step(request);
     return REASON_NONE;
 }
 

@@ -30,6 +30,7 @@ struct rbd_request {
     uint64_t offset, length, source_offset; /* bytes */
     struct rbd_buffers data, expected;
     const uint32_t *data_crc; /* of a write, if it is known already */
+    bool deallocates;         /* of a zeroing: it is a Deallocate, not a Write Zeroes */
     void (*done)(struct rbd_request *request);
     struct mailbox *home; /* of its reactor, where `done` is called */
 

@@ -14,6 +14,7 @@ static const struct {
 static const char *const HEADLINES[] = {
     [KIND_FALLBACK] = "A request took librbd",
     [KIND_FAILURE] = "A request met trouble",
+    [KIND_WAIT] = "A command waited",
     [KIND_OSD_EVENT] = "A direct connection ended or was not made",
 };
 

@@ -7,6 +7,7 @@
 enum reason_kind {
     KIND_FALLBACK, /* the request went to librbd */
     KIND_FAILURE,  /* the host got an error, or a write had to be resent or to wait for room */
+    KIND_WAIT,     /* the command had to wait for others of its kind */
     KIND_OSD_EVENT /* a direct connection was lost or not made */
 };
 
@@ -38,6 +39,8 @@ enum reason_kind {
     X(GAVE_WAY, gave_way, FAILURE, "a change that waited for room went back to its host, to let another command by")   \
     X(NO_MEMORY, no_memory, FAILURE, "memory ran short")                                                               \
     X(IO_ERROR, io_error, FAILURE, "Ceph reported an error")                                                           \
+    X(BUFFER_SHARE, buffer_share, WAIT, "its namespace, host, OSD or pool had its share of the buffers")               \
+    X(LIBRBD_SHARE, librbd_share, WAIT, "its namespace, OSD or pool had its share of librbd's memory")                 \
     X(NO_DESCRIPTOR, no_descriptor, OSD_EVENT, "the direct path has used up its share of descriptors")                 \
     X(NO_TICKET, no_ticket, OSD_EVENT, "there is no cephx ticket")                                                     \
     X(SOCKET_ERROR, socket_error, OSD_EVENT, "the socket failed, or the OSD closed it")                                \

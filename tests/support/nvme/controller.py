@@ -229,8 +229,11 @@ class Controller:
     def flush(self, nsid: int) -> None:
         self.execute(Command(Io.FLUSH, nsid)).check()
 
+    def write_zeroes_command(self, nsid: int, lba: int, blocks: int, deallocate: bool = False) -> Command:
+        return Command(Io.WRITE_ZEROES, nsid, (*_split(lba), blocks - 1 | deallocate << 25))
+
     def write_zeroes(self, nsid: int, lba: int, blocks: int, deallocate: bool = False) -> None:
-        self.execute(Command(Io.WRITE_ZEROES, nsid, (*_split(lba), blocks - 1 | deallocate << 25))).check()
+        self.execute(self.write_zeroes_command(nsid, lba, blocks, deallocate)).check()
 
     def deallocate_command(self, nsid: int, *ranges: tuple[int, int]) -> Command:
         """Each range is (first block, number of blocks)."""

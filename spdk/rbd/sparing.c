@@ -1,0 +1,109 @@
+#include "rbd/sparing.h"
+
+#include "spdk/string.h"
+#include "spdk/util.h"
+
+#include "rbd/fenced.h"
+#include "rbd/presence.h"
+
+/* Without an object map, librbd asks about each object. */
+#define SEARCH_BYTES (UINT64_C(1) << 30)
+/* LUKS's largest sector. */
+#define SECTOR_BYTES 4096
+/* A withdrawal has to wait for them. */
+#define MAX_WRITES 64
+
+struct sparing {
+    struct job job;
+    struct rbd_image *image;
+    struct rbd_request *request;
+};
+
+static int note_extent(uint64_t offset, size_t length, int exists, void *first_offset)
+{
+    uint64_t *first = first_offset;
+
+    if (exists)
+        *first = spdk_min(*first, offset);
+    return 0;
+}
+
+/* Returns where the sectors from `at` on stop being all zeros, or stop being anything else. */
+static size_t end_of_run(const uint8_t *data, size_t length, size_t at, bool zeros)
+{
+    while (at < length && spdk_mem_all_zero(data + at, spdk_min(SECTOR_BYTES, length - at)) == zeros)
+        at += SECTOR_BYTES;
+    return spdk_min(at, length);
+}
+
+/* Lowers `*end` if it stops early. */
+static int zero_what_is_not(rbd_image_t image, uint64_t offset, uint64_t *end)
+{
+    size_t length = *end - offset, at = 0;
+    uint8_t *data = malloc(length);
+
+    if (!data)
+        return -ENOMEM;
+    ssize_t rc = rbd_read(image, offset, length, (char *)data);
+    if (rc >= 0 && (size_t)rc != length)
+        rc = -ERANGE;
+    for (int writes = 0; rc >= 0 && at < length && writes < MAX_WRITES; writes++) {
+        size_t start = end_of_run(data, length, at, true);
+
+        at = end_of_run(data, length, start, false);
+        if (start < at)
+            rc = rbd_write_zeroes(image, offset + start, at - start, 0, 0);
+    }
+    if (rc >= 0)
+        *end = offset + at;
+    free(data);
+    return spdk_min(rc, 0);
+}
+
+static int run(struct job *job)
+{
+    struct sparing *sparing = SPDK_CONTAINEROF(job, struct sparing, job);
+    struct rbd_request *request = sparing->request;
+    rbd_image_t image = sparing->image->handle;
+    uint64_t end = request->offset + spdk_min(request->length, SEARCH_BYTES), first = end;
+    int rc = rbd_diff_iterate2(image, NULL, request->offset, end - request->offset, true, true, note_extent, &first);
+
+    if (rc == 0 && first < end) {
+        first = spdk_max(first, request->offset);
+        end = spdk_min(end, first - first % SPARING_PIECE_BYTES + SPARING_PIECE_BYTES);
+        rc = zero_what_is_not(image, first, &end);
+    }
+    if (rc == 0 && sparing->image->cache_forced)
+        rc = rbd_flush(image);
+    presence_check_pools(sparing->image);
+    request->length = end - request->offset;
+    return exit_if_fenced(rc);
+}
+
+static void done(struct job *job)
+{
+    struct sparing *sparing = SPDK_CONTAINEROF(job, struct sparing, job);
+
+    sparing->request->result = job->rc;
+    rbd_request_send_home(sparing->request);
+    free(sparing);
+}
+
+static void start(struct letter *letter)
+{
+    job_start(SPDK_CONTAINEROF(letter, struct job, letter));
+}
+
+void deallocate_sparingly(struct rbd_image *image, struct rbd_request *request)
+{
+    struct sparing *sparing = malloc(sizeof(*sparing));
+
+    /* A hole may be known from the object map alone, or be all that is left of the image. */
+    request->needs_lease = request->needs_presence = true;
+    if (!sparing) {
+        request->result = -ENOMEM;
+        return rbd_request_send_home(request);
+    }
+    *sparing = (struct sparing){{run, done, image->client->cpus, .letter.deliver = start}, image, request};
+    post_to_app_thread(&sparing->job.letter);
+}
