@@ -75,7 +75,8 @@ def test_reservations_follow_a_failover_and_a_failback(lab, wait_for):
     assert assert_first_holds(lab, export, peer) == before
     hosts_of(lab, export, peer)[1].acquire(nsid, 2, WRITE_EXCLUSIVE, action=PREEMPT_AND_ABORT, preempted=BIG_KEY)
     home.start()
-    first, second = hosts_of(lab, export, lab.owner(export, [home]))
+    first, second = hosts_of(lab, export, home)
+    lab.owner(export, [home])
     assert (write_status(first, nsid), write_status(second, nsid)) == (Status.RESERVATION_CONFLICT, 0)
     second.release(nsid, 2, clear=True)
     home.stop()

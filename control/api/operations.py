@@ -12,9 +12,10 @@ from control.api.listeners import address_family
 from control.api.namespaces import image_facts, select, with_present_names
 from control.api.proto import operations_pb2 as pb
 from control.api.proto.gateway_pb2 import req_status
-from control.ha import health, membership
+from control.ha import gaps, health, membership
 from control.ha.node import Node
 from control.ha.placement import place
+from control.ha.reporter import SURVEY_SEC
 from control.model import names
 from control.model.errors import GatewayError, require
 from control.model.records import (
@@ -31,6 +32,7 @@ from control.model.records import (
 from control.model.roster import Roster
 
 _DRAIN_WAIT_SEC = 30
+_CENSUS_WAIT_SEC = 3
 _DATA_PATH_FIELDS = ("serving", "direct", "direct_ios", "librbd_ios", "fallbacks", "failures", "waits")
 _KEY_FIELDS = ("psk", "dhchap_key", "dhchap_ctrlr_key")
 
@@ -132,6 +134,8 @@ async def drain_gateway(node: Node, request: pb.drain_gateway_req) -> req_status
         require(found, f"The group has no gateway {wanted!r}", errno.ENODEV)
         return max(found, key=lambda member: bool(member.incarnation)).name
 
+    if not request.drain:
+        await _let_hosts_be_compared()
     roster = await node.rosters.amend(lambda old: membership.update(old, name_in(old), drained=request.drain))
     name = name_in(roster)
     try:
@@ -142,4 +146,20 @@ async def drain_gateway(node: Node, request: pb.drain_gateway_req) -> req_status
     except TimeoutError:
         raise GatewayError(errno.ETIMEDOUT, "Stored, but the hand-over is not over: see `nvmeof-cli status`") from None
     left = health.namespaces_served(node.store.state, roster)[name] if request.drain else 0
-    return done(f"{name} still serves {left} namespaces that no other gateway can" if left else "")
+    kept = f"{name} still serves {left} namespaces that no other gateway can" if left else ""
+    return done(kept, *(await _hosts_without_a_path(node) if request.drain else ()))
+
+
+async def _let_hosts_be_compared() -> None:
+    """A host that connected just before the request takes one survey to be listed, and another to be missed."""
+    await asyncio.sleep(3 * SURVEY_SEC)
+
+
+async def _hosts_without_a_path(node: Node) -> list[str]:
+    try:
+        async with asyncio.timeout(_CENSUS_WAIT_SEC):
+            await _let_hosts_be_compared()
+            census = await node.census.read(roster := node.roster)
+    except (TimeoutError, GatewayError):
+        return ["The hosts' paths could not be checked: see `nvmeof-cli status`"]
+    return [problem.reason for problem in gaps.path_problems(node.store.state, roster, census)]

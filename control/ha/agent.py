@@ -13,6 +13,7 @@ from control.model.errors import GatewayError
 from control.model.roster import Fence, Member, Path, Roster
 from control.store.blocklist import Blocklist
 from control.store.bulletin import Hint
+from control.store.census import Census
 from control.store.configuration import Store
 from control.store.monitor import Registration
 from control.store.roster import RosterStore
@@ -36,10 +37,11 @@ class Agent:
         store: Store,
         rosters: RosterStore,
         blocklist: Blocklist,
+        census: Census,
         target: RunningTarget,
     ) -> None:
         self._decider = Decider(name, incarnation)
-        self._reporter = Reporter(name, store, target)
+        self._reporter = Reporter(name, store, census, target)
         self._last_look = time.monotonic()
         self._incarnation = incarnation
         self._rosters = rosters
@@ -144,7 +146,7 @@ class Agent:
             self._in_background("map", self._fetch_osdmap, decider.roster.fences_done)
         if decider.wanted_version() > self._store.state.version:
             self._in_background("configuration", self._store.fresh)
-        self._in_background("hosts", self._count_hosts, decider.roster)
+        self._in_background("hosts", self._survey_hosts, decider.roster)
 
     def _in_background(self, key: Hashable, work: Callable[..., Coroutine[Any, Any, Any]], *arguments: Any) -> None:
         """Slow calls run beside the loop, one of a kind at a time, and are started again while they are needed."""
@@ -171,8 +173,8 @@ class Agent:
         self._decider.mapped = fences_done
         self.wake()
 
-    async def _count_hosts(self, roster: Roster) -> None:
-        if await self._reporter.count_hosts(roster):
+    async def _survey_hosts(self, roster: Roster) -> None:
+        if await self._reporter.survey_hosts(roster):
             self.wake()
 
     async def _probe(self, peer: Member) -> None:

@@ -1,25 +1,38 @@
 """Which load balancing group a namespace belongs in. Pure functions."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
 from control.model.records import Namespace
-from control.model.roster import Member, Roster
+from control.model.roster import ANY_GROUP, Member, Roster
 from control.model.state import Change, Scope, State
 
 
-def _takers(roster: Roster, scope: Scope, location: str) -> list[int]:
-    """The groups that may get a namespace: narrowed by each preference that leaves any."""
-    members: list[Member] = [m for m in roster.members.values() if m.group_id <= scope.subsystem.max_namespaces]
-    for preferred in (
-        [m for m in members if m.incarnation and m.willing],
-        [m for m in members if m.report.location == location],
-        [m for m in members if scope.nqn in m.report.paths],
-    ):
-        members = [member for member in members if member in preferred] or members
-    return sorted(member.group_id for member in members) or [1]
+def _narrow(members: list[Member], *preferences: Callable[[Member], object]) -> list[Member]:
+    """By each preference that leaves any."""
+    for preference in preferences:
+        members = list(filter(preference, members)) or members
+    return members
+
+
+def _takers(roster: Roster, scope: Scope, location: str) -> list[Member]:
+    """The gateways whose groups may get a namespace, as far as that does not depend on its hosts."""
+    members = [m for m in roster.members.values() if m.group_id <= scope.subsystem.max_namespaces]
+    owners = roster.owners.get(scope.nqn, {})
+    return _narrow(
+        sorted(members, key=lambda m: m.group_id),
+        lambda m: m.incarnation and m.willing,
+        lambda m: m.report.location == location,
+        lambda m: scope.nqn in m.report.paths,
+        lambda m: m.group_id not in m.report.unable.get(scope.nqn, ()) or owners.get(m.group_id) == m.name,
+    )
+
+
+def _can_follow(taker: Member, nqn: str, source: int) -> bool:
+    """Whether it has the hosts of a namespace from `source`, and those of its own group, so that it serves that."""
+    return taker.report.has_all_hosts(nqn, source) and taker.report.has_all_hosts(nqn, taker.group_id)
 
 
 def _totals(state: State) -> Counter[int]:
@@ -30,7 +43,9 @@ def _totals(state: State) -> Counter[int]:
 
 
 def choose_group(state: State, roster: Roster, scope: Scope, location: str) -> int:
-    takers, totals = _takers(roster, scope, location), _totals(state)
+    """If no gateway has all of the hosts, any group will do: its owner is whichever suits them best."""
+    members = _narrow(_takers(roster, scope, location), lambda m: m.report.has_all_hosts(scope.nqn, ANY_GROUP))
+    takers, totals = [member.group_id for member in members] or [1], _totals(state)
     return min(takers, key=lambda group: (scope.group_sizes.get(group, 0), totals[group]))
 
 
@@ -41,22 +56,24 @@ def rebalance(state: State, roster: Roster, gone: Collection[str], pinned: Colle
     moved: list[Namespace] = []
     for scope in state.subsystems():
         sizes = Counter(scope.group_sizes)
-        takers_at: dict[str, list[int]] = {}
+        takers_for: dict[tuple[str, int], list[int]] = {}
         for namespace in scope.all(Namespace):
             if len(moved) >= most:
                 return Change(put=tuple(moved))
             if namespace.uuid.lower() in pinned:
                 continue
-            if namespace.location not in takers_at:
-                takers_at[namespace.location] = [g for g in _takers(roster, scope, namespace.location) if g in present]
-            if not (takers := takers_at[namespace.location]):
+            location, source = namespace.location, namespace.anagrpid
+            if (location, source) not in takers_for:
+                members = [m for m in _takers(roster, scope, location) if m.group_id in present]
+                takers_for[location, source] = [m.group_id for m in members if _can_follow(m, scope.nqn, source)]
+            if not (takers := takers_for[location, source]):
                 continue
-            source, best = namespace.anagrpid, min(takers, key=lambda group: (sizes[group], totals[group]))
+            best = min(takers, key=lambda group: (sizes[group], totals[group]))
             if source in takers:
                 move = (sizes[source] - sizes[best], totals[source] - totals[best]) >= (1, 2)
             else:
                 move = source not in present or (
-                    present[source].report.location != namespace.location == present[best].report.location
+                    present[source].report.location != location == present[best].report.location
                 )
             if move:
                 moved.append(replace(namespace, anagrpid=best))

@@ -27,9 +27,11 @@ def problems(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Pr
     for member in roster.members.values():
         if not (member.incarnation or member.drained):
             yield member.name, Problem("gateway", member.name, "It is down: start it, or drain it if it is meant to be")
-        # Our own report is cut short in the roster.
-        own = node.target.problems() if node.target and member.name == node.name else None
-        yield from ((member.name, problem) for problem in own or member.report.problems)
+        reported = list(member.report.problems)
+        # Our target's problems are cut short in the roster.
+        if member.name == node.name and node.target and (own := node.target.problems()):
+            reported = own + [problem for problem in reported if problem.kind == "path"]
+        yield from ((member.name, problem) for problem in reported)
     if roster.upstream is not None:
         yield "", Problem("group", "upstream", "An upstream gateway is running, so ours stand by until the last stops")
     for fence in roster.fences:

@@ -19,6 +19,7 @@ from control.model.roster import INCARNATION_PREFIX, Member, Roster
 from control.store.bindings import Bindings
 from control.store.blocklist import Blocklist
 from control.store.bulletin import Bulletin
+from control.store.census import Census
 from control.store.ceph import Cluster, Threads
 from control.store.configuration import Store
 from control.store.images import Images
@@ -74,6 +75,7 @@ class Node:
         self.images = Images(self.cluster)
         self.bindings = Bindings(self.cluster, self.store, self.images)
         self.pins = Pins(self.cluster)
+        self.census = Census(self.cluster)
         self.blocklist = Blocklist(self.cluster)
         self._upstream = upstream.Detector(self.cluster, self.store.object, self.name)
         self.key_servers = KeyServers(config.kmip)
@@ -172,7 +174,7 @@ class Node:
             context = Context(self.config, self.store, self.bindings, target.rpc)
             reconciler = Reconciler(context, clients, self.vault, self.key_servers, self.host_name, group_id)
             running = RunningTarget(target, reconciler)
-            agent = Agent(self.name, token, self.store, self.rosters, self.blocklist, running)
+            agent = Agent(self.name, token, self.store, self.rosters, self.blocklist, self.census, running)
             agent.set_registration(self.registrations.get(self.name))
             self._incarnation, self.target_failure = _Incarnation(running, agent), ""
             self.bulletin.readers.append(agent.take_hint)

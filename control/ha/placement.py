@@ -3,10 +3,25 @@
 import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping
+from enum import IntEnum, auto
 
 from control.model.roster import Member, Roster
 
 Placement = dict[str, dict[int, str]]
+
+
+class _Fit(IntEnum):
+    """How well a gateway suits the hosts of an ANA group, from worst to best."""
+
+    LACKS_HOSTS = auto()
+    # No move is worth its pause unless all connected hosts can follow.
+    OWNER_LACKS_HOSTS = auto()
+    LACKS_ABSENT_HOSTS = auto()
+    GOOD = auto()
+
+
+# The gateways that may have a group, each with its fit and the number of hosts that it lacks.
+_Fits = list[tuple[Member, tuple[_Fit, int]]]
 
 
 def place(roster: Roster, groups: Mapping[str, Collection[int]]) -> Placement:
@@ -20,11 +35,15 @@ def place(roster: Roster, groups: Mapping[str, Collection[int]]) -> Placement:
 def _place_subsystem(roster: Roster, live: list[Member], nqn: str, wanted: Collection[int]) -> dict[int, str]:
     owners = roster.owners.get(nqn, {})
     locations = {member.group_id: member.report.location for member in roster.members.values()}
+    by_count = roster.has_first_release()
     best: dict[int, list[Member]] = {}
     for group in sorted({*wanted, *owners}):
-        ranks = [_rank(member, live, nqn, group, owners.get(group), locations.get(group)) for member in live]
+        owner = owners.get(group)
+        # The first release must come to the same result, or it would fence a peer for not handing a group over.
+        fits = _fits_by_count(live, nqn, owner) if by_count else _fits(live, nqn, group, owner)
+        ranks = [_rank(member, nqn, group, owner, locations.get(group), fit) for member, fit in fits]
         top = max(ranks)
-        best[group] = [member for member, rank in zip(live, ranks, strict=True) if rank == top]
+        best[group] = [member for (member, _), rank in zip(fits, ranks, strict=True) if rank == top]
     chosen = {group: members[0].name for group, members in best.items() if len(members) == 1}
     load = Counter(chosen.values())
     for group, members in best.items():
@@ -37,18 +56,50 @@ def _place_subsystem(roster: Roster, live: list[Member], nqn: str, wanted: Colle
 
 
 def _rank(
-    member: Member, live: list[Member], nqn: str, group: int, owner: str | None, location: str | None
-) -> tuple[bool, ...]:
-    report = member.report
+    member: Member, nqn: str, group: int, owner: str | None, location: str | None, fit: tuple[_Fit, int]
+) -> tuple[int, ...]:
+    report, (grade, missing) = member.report, fit
     return (
         nqn in report.paths,
         group not in report.unable.get(nqn, ()),
         member.willing and not report.starting,
-        nqn not in report.awaited or has_hosts(member, live, nqn, assumed=member.name == owner),
+        grade,
+        -missing,
         member.group_id == group,
         report.location == location,
         member.name == owner,
     )
+
+
+def _fits(live: list[Member], nqn: str, group: int, owner: str | None) -> _Fits:
+    fits = [(member, _fit(member, nqn, group, owner)) for member in live]
+    if any(member.name == owner and _may_keep(member, nqn, group) for member in live):
+        return [(member, fit) for member, fit in fits if fit[0] != _Fit.LACKS_HOSTS]
+    return fits
+
+
+def _fit(member: Member, nqn: str, group: int, owner: str | None) -> tuple[_Fit, int]:
+    gap = member.report.gap(nqn, group)
+    if member.name == owner:
+        return _Fit.OWNER_LACKS_HOSTS if gap.lasting else _Fit.GOOD, 0
+    if gap.missing or nqn in member.report.awaited:
+        return _Fit.LACKS_HOSTS, gap.missing
+    return _Fit.LACKS_ABSENT_HOSTS if gap.away else _Fit.GOOD, 0
+
+
+def _may_keep(owner: Member, nqn: str, group: int) -> bool:
+    """Whether a move would be by choice. One broken image is no reason to take the others from their hosts."""
+    report = owner.report
+    useless = group in report.unable.get(nqn, ()) and report.gap(nqn, group).lasting
+    return owner.willing and nqn in report.paths and not useless
+
+
+def _fits_by_count(live: list[Member], nqn: str, owner: str | None) -> _Fits:
+    def fit(member: Member) -> _Fit:
+        found = nqn not in member.report.awaited or has_hosts(member, live, nqn, assumed=member.name == owner)
+        return _Fit.GOOD if found else _Fit.LACKS_HOSTS
+
+    return [(member, (fit(member), 0)) for member in live]
 
 
 def has_hosts(member: Member, live: list[Member], nqn: str, assumed: bool) -> bool:

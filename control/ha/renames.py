@@ -53,4 +53,5 @@ def _can_take(roster: Roster, member: Member, namespace: Namespace) -> bool:
     nqn, report = namespace.subsystem_nqn, member.report
     owns_its_group = roster.owners.get(nqn, {}).get(member.group_id, member.name) == member.name
     ready = member.willing and not report.starting and nqn in report.paths and nqn not in report.unable
+    ready = ready and report.has_all_hosts(nqn, namespace.anagrpid)
     return member.binds_images and owns_its_group and ready and namespace.location in ("", report.location)

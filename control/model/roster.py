@@ -10,6 +10,11 @@ INCARNATION_PREFIX = "2-"
 # How long a target stays blocklisted when nobody knows that it has ended.
 UNCONFIRMED_FENCE_SEC = 30 * 86400
 _CONTROLLER_IDS_PER_GATEWAY = 2040
+# No ANA group has this number.
+ANY_GROUP = 0
+
+# By subsystem, the NQNs of the hosts that are connected to one gateway.
+Hosts = dict[str, frozenset[str]]
 
 
 def controller_ids(group_id: int) -> range:
@@ -30,13 +35,28 @@ class Problem(Struct, frozen=True, array_like=True, order=True):
     reason: str
 
 
+class Gap(Struct, frozen=True, array_like=True):
+    """What a gateway lacks of the hosts of an ANA group."""
+
+    # How many are connected to a peer and not to it. Only the first few are counted.
+    missing: int = 0
+    # One of them has had time enough to connect.
+    lasting: bool = False
+    # One that did without it is connected nowhere now, and may be rebooting.
+    away: bool = False
+
+
 class Report(Struct, frozen=True):
     """What a running gateway says of itself."""
 
     paths: dict[str, tuple[Path, ...]] = field(default_factory=dict)
-    # By subsystem, the ANA groups that hold a namespace that this gateway cannot open.
+    # By subsystem, the ANA groups that hold a namespace that this gateway cannot open; all if it can admit no host.
     unable: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    # Subsystems whose hosts may not have connected to this gateway yet.
+    # By subsystem that it listens for, then ANA group. The entry ANY_GROUP is for all of the subsystem's hosts, and
+    # stands for every group that has no entry.
+    gaps: dict[str, dict[int, Gap]] = field(default_factory=dict)
+    # Subsystems whose hosts have yet to be compared with the peers'. Beside the first release, which knows no gaps,
+    # also those of which a peer has more.
     awaited: tuple[str, ...] = ()
     # For each subsystem that any gateway awaits, how many hosts are connected here.
     host_counts: dict[str, int] = field(default_factory=dict)
@@ -47,6 +67,14 @@ class Report(Struct, frozen=True):
     retiring: bool = False
     # Still opening its images.
     starting: bool = False
+
+    def gap(self, nqn: str, group: int) -> Gap:
+        gaps = self.gaps.get(nqn, {})
+        return gaps.get(group) or gaps.get(ANY_GROUP) or Gap()
+
+    def has_all_hosts(self, nqn: str, group: int) -> bool:
+        """Whether the group's namespaces may come to this gateway by choice."""
+        return nqn not in self.awaited and self.gap(nqn, group) == Gap()
 
 
 class Member(Struct, frozen=True):
@@ -105,6 +133,9 @@ class Roster(Struct, frozen=True):
 
     def live(self) -> list[Member]:
         return sorted((member for member in self.members.values() if member.incarnation), key=lambda m: m.group_id)
+
+    def has_first_release(self) -> bool:
+        return any(member.incarnation and not member.binds_images for member in self.members.values())
 
     def fencing(self) -> bool:
         return any(not fence.done for fence in self.fences)

@@ -91,6 +91,15 @@ class Scope:
         return sizes
 
     @cached_property
+    def group_viewers(self) -> Mapping[int, frozenset[str] | None]:
+        """For each ANA group that has namespaces, the hosts that can see any of them, or None if all can."""
+        listed: dict[int, set[str]] = {}
+        for namespace in self.all(Namespace):
+            listed.setdefault(namespace.anagrpid, set()).update(self.namespace_hosts.get(namespace.nsid, ()))
+        unmasked = {namespace.anagrpid for namespace in self.all(Namespace) if not namespace.no_auto_visible}
+        return {group: None if group in unmasked else frozenset(hosts) for group, hosts in listed.items()}
+
+    @cached_property
     def by_image_name(self) -> Mapping[ImageSpec, list[Namespace]]:
         found: dict[ImageSpec, list[Namespace]] = {}
         for namespace in self.all(Namespace):

@@ -1,8 +1,10 @@
 """The hosts that are connected to this gateway, and those that it dropped for a missed keep-alive."""
 
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from control.model.records import Socket
+from control.model.roster import Hosts
 from control.target.context import Context
 from control.target.listeners import socket_of
 
@@ -19,6 +21,8 @@ class Connections:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._next_notification = 0
+        self._hosts: Hosts = {}
+        self._hosts_digest = 0
         # By subsystem.
         self._timed_out: dict[str, set[str]] = {}
         self._recently_lost: set[str] = set()
@@ -35,8 +39,15 @@ class Connections:
             if (at := listeners.get(each["cntlid"]))
         ]
 
-    async def count_hosts(self, nqn: str) -> int:
-        return len({connection.host_nqn for connection in await self.of(nqn)})
+    async def hosts(self) -> Hosts:
+        """Those that have an I/O queue, and keep their connection alive. The same object until they change."""
+        reply = await self._context.rpc.call("gateway_get_hosts", known_digest=self._hosts_digest)
+        if "hosts" in reply:
+            found: dict[str, set[str]] = {}
+            for nqn, host_nqn in reply["hosts"]:
+                found.setdefault(nqn, set()).add(unquote(host_nqn))
+            self._hosts, self._hosts_digest = {nqn: frozenset(hosts) for nqn, hosts in found.items()}, reply["digest"]
+        return self._hosts
 
     async def collect_timeouts(self) -> None:
         for event in await self._context.rpc.call("notify_get_notifications", id=self._next_notification):

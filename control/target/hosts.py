@@ -1,6 +1,7 @@
 """Host access in the target."""
 
 import itertools
+from collections import Counter
 from typing import NamedTuple
 
 from control.model.errors import GatewayError
@@ -30,6 +31,11 @@ class Hosts:
 
     def job(self, nqn: str, host_nqn: str) -> Job:
         return Job(self.apply, (nqn, host_nqn))
+
+    def closed_subsystems(self) -> set[str]:
+        jobs = (job.arguments for job in self._context.jobs.failures if job.apply == self.apply)
+        refused = Counter(nqn for nqn, host_nqn in jobs if (nqn, host_nqn) not in self._allowed)
+        return {nqn for nqn, count in refused.items() if count == self._context.state.scope(nqn).count(Host)}
 
     async def apply(self, nqn: str, host_nqn: str) -> None:
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from control.model.errors import GatewayError
 from control.model.records import Namespace, Socket
-from control.model.roster import Path, Problem
+from control.model.roster import Hosts, Path, Problem
 from control.model.serving import Assignment
 from control.model.state import Change
 from control.target.connections import Connection
@@ -110,8 +110,12 @@ class RunningTarget:
     async def connections(self, nqn: str) -> list[Connection]:
         return await self._reconciler.connections.of(nqn)
 
-    async def count_hosts(self, nqn: str) -> int:
-        return await self._reconciler.connections.count_hosts(nqn)
+    async def connected_hosts(self) -> Hosts:
+        return await self._reconciler.connections.hosts()
+
+    def closed_subsystems(self) -> set[str]:
+        """Those that have hosts, of which this gateway can admit none."""
+        return self._reconciler.hosts.closed_subsystems()
 
     async def collect_timeouts(self) -> None:
         await self._reconciler.connections.collect_timeouts()
