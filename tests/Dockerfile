@@ -78,7 +78,14 @@ COPY --from=package /package /opt/nvmeof
 FROM spdk-tools AS clang
 RUN apt-install clang libclang-rt-dev llvm
 
+FROM ceph-shim-tools AS maps-test
+COPY --from=ceph-headers /source /ceph
+COPY spdk/ceph/compile spdk/ceph/*.h spdk/tests/maps_test.cc /shim/
+RUN /shim/compile /ceph /tmp/test.o /shim/maps_test.cc && private=/usr/lib/$(g++ -print-multiarch)/ceph \
+    && g++ -o /opt/maps_test /tmp/test.o -lcmocka -lrados "$private/libceph-common.so.2" -Wl,-rpath,"$private"
+
 FROM clang AS c-tests
+COPY --from=maps-test /opt/maps_test /opt/tests/
 WORKDIR /src
 COPY spdk/ spdk/
 ENV UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1

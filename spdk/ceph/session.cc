@@ -1,5 +1,5 @@
-// The only code that sees Ceph's internal headers. It is one file because those take long to compile.
-#include "session.h"
+// With maps.h, all that the target takes from Ceph's internal headers. It is one unit because those compile slowly.
+#include "maps.h"
 
 #include <boost/asio/post.hpp>
 #include <boost/asio/use_future.hpp>
@@ -8,27 +8,13 @@
 #include "common/version.h"
 #include "include/ceph_hash.h"
 #include "include/str_list.h"
-#include "messages/MOSDMap.h"
 #include "mon/MonClient.h"
 #include "msg/Messenger.h"
-#include "osd/OSDMap.h"
 
 namespace
 {
 
 constexpr double AUTHENTICATION_TIMEOUT_SEC = 30;
-
-ceph_address export_address(const entity_addr_t &from)
-{
-    ceph_address to{};
-
-    if (from.get_family() == AF_INET || from.get_family() == AF_INET6) {
-        to.type = from.get_type();
-        to.nonce = from.get_nonce();
-        memcpy(&to.socket, from.get_sockaddr(), from.get_sockaddr_len());
-    }
-    return to;
-}
 
 ceph::bufferlist to_bufferlist(const void *bytes, uint32_t length)
 {
@@ -38,99 +24,7 @@ ceph::bufferlist to_bufferlist(const void *bytes, uint32_t length)
     return list;
 }
 
-const char *pool_obstacle(const pg_pool_t *pool)
-{
-    if (!pool)
-        return "the pool does not exist";
-    if (!pool->is_replicated())
-        return "the data pool is erasure-coded";
-    if (pool->is_tier() || pool->has_tiers())
-        return "the pool has a cache tier";
-    return pool->has_flag(pg_pool_t::FLAG_EIO) ? "the pool has the eio flag" : nullptr;
-}
-
-bool is_full(const OSDMap &map, int64_t id)
-{
-    const pg_pool_t *pool = map.get_pg_pool(id);
-
-    return pool && (map.test_flag(CEPH_OSDMAP_FULL) || pool->has_flag(pg_pool_t::FLAG_FULL));
-}
-
-// One pool's PG-to-primary table.
-struct Placement {
-    ceph_pool pool{};
-    std::vector<ceph_pg_route> pgs;
-    // A change in any of these can make OSDs drop requests that are on their way.
-    std::tuple<unsigned, unsigned, epoch_t, bool, bool, bool> resend_causes;
-
-    // `before` is the table of the epoch just before, if we saw that epoch.
-    Placement(const OSDMap &map, int64_t id, const Placement *before)
-    {
-        const pg_pool_t *info = map.get_pg_pool(id);
-
-        pool.id = id;
-        pool.obstacle = pool_obstacle(info);
-        // A write that was sent before the pool got a cache tier must still be seen through, so that keeps its table.
-        if (!info || !info->is_replicated() || info->has_flag(pg_pool_t::FLAG_EIO))
-            return;
-        pool.refused_before = info->get_last_force_op_resend();
-        pool.reads_paused = map.test_flag(CEPH_OSDMAP_PAUSERD);
-        pool.writes_paused = map.test_flag(CEPH_OSDMAP_PAUSEWR);
-        pool.full = is_full(map, id);
-        pool.hash_type = info->object_hash;
-        pool.pg_count = info->get_pg_num();
-        pool.pg_mask = info->get_pg_num_mask();
-        resend_causes = {pool.pg_count,     info->get_pg_num_pending(), info->get_last_force_op_resend(),
-                         pool.reads_paused, pool.writes_paused,         pool.full};
-        if (before && before->resend_causes != resend_causes)
-            before = nullptr;
-        pgs.resize(pool.pg_count);
-        for (uint32_t seed = 0; seed < pool.pg_count; seed++) {
-            int primary;
-
-            map.pg_to_acting_osds(pg_t(seed, id), nullptr, &primary);
-            bool settled = before && before->pgs[seed].primary == primary;
-            pgs[seed] = {primary, settled ? before->pgs[seed].since : map.get_epoch()};
-        }
-        pool.pgs = pgs.data();
-    }
-};
-
-using Placements = std::map<int64_t, std::shared_ptr<const Placement>>;
-
-struct PublishedMap : ceph_map {
-    mutable std::atomic<unsigned> references{1};
-    Placements placements;
-    std::vector<ceph_pool> pool_storage;
-    std::vector<ceph_osd> osd_storage;
-
-    PublishedMap(const OSDMap &map, const Placements &tables) : placements(tables), osd_storage(map.get_max_osd())
-    {
-        for (const auto &[id, placement] : placements)
-            pool_storage.push_back(placement->pool);
-        for (int osd = 0; osd < map.get_max_osd(); osd++) {
-            if (map.is_up(osd))
-                osd_storage[osd] = {export_address(map.get_addrs(osd).msgr2_addr()), map.get_up_from(osd)};
-        }
-        epoch = map.get_epoch();
-        pool_count = pool_storage.size();
-        osd_count = osd_storage.size();
-        pools = pool_storage.data();
-        osds = osd_storage.data();
-    }
-};
-
 } // namespace
-
-struct ceph_fullness {
-    std::atomic<uint32_t> changes{0};
-
-    void note(bool full)
-    {
-        if (full != (changes % 2 == 1))
-            changes++;
-    }
-};
 
 // Debian builds Messenger with a test hook among its later fields, so none of those is touched here.
 struct ceph_session final : Dispatcher {
@@ -140,11 +34,10 @@ struct ceph_session final : Dispatcher {
     std::unique_ptr<Messenger> messenger;
     uint64_t global_id = 0;
 
-    std::mutex lock; // held while tables are computed, so reactors never take it
+    std::mutex lock; // held while a map is decoded, so reactors never take it
     std::condition_variable map_changed;
-    std::unique_ptr<OSDMap> osdmap = std::make_unique<OSDMap>();
-    Placements placements;
-    std::map<int64_t, ceph_fullness> fullness;
+    Maps maps;
+    std::list<std::unique_ptr<const PublishedMap>> views; // the newest first
 
     alignas(64) std::atomic<const PublishedMap *> published{nullptr};
     std::mutex publish_lock;
@@ -184,50 +77,29 @@ struct ceph_session final : Dispatcher {
 
     void publish()
     {
-        const PublishedMap *map = new PublishedMap(*osdmap, placements);
+        views.push_front(maps.view());
         {
             std::lock_guard guard(publish_lock);
-            map = published.exchange(map);
+            published = views.front().get();
         }
-        ceph_map_release(map);
         map_changed.notify_all();
-    }
-
-    void apply(MOSDMap &message)
-    {
-        for (epoch_t epoch = std::max(osdmap->get_epoch() + 1, message.get_first()); epoch <= message.get_last();
-             epoch++) {
-            if (message.maps.count(epoch)) {
-                osdmap = std::make_unique<OSDMap>();
-                osdmap->decode(message.maps[epoch]);
-            } else if (message.incremental_maps.count(epoch) && epoch == osdmap->get_epoch() + 1) {
-                osdmap->apply_incremental(OSDMap::Incremental(message.incremental_maps[epoch]));
-            }
-            for (auto &[id, followed] : fullness)
-                followed.note(is_full(*osdmap, id));
-        }
+        // Here, since a large map takes too long to free on a reactor.
+        views.remove_if([&](const auto &view) { return view.get() != published && view->readers == 0; });
     }
 
     void handle_map(MOSDMap &message)
     {
         std::lock_guard guard(lock);
-        epoch_t before = osdmap->get_epoch();
 
         if (message.fsid != monitors.get_fsid())
             return;
-        apply(message);
-        if (osdmap->get_epoch() != before) {
-            bool consecutive = osdmap->get_epoch() == before + 1;
-
-            for (auto &[id, table] : placements)
-                table = std::make_shared<Placement>(*osdmap, id, consecutive ? table.get() : nullptr);
+        if (maps.take(message))
             publish();
-        }
-        monitors.sub_got("osdmap", osdmap->get_epoch());
+        monitors.sub_got("osdmap", maps.epoch());
         // After a gap, or a message that the monitor cut short, ask for the rest.
-        if (osdmap->get_epoch() < std::max(message.get_last(), message.newest_map)) {
+        if (maps.epoch() < std::max(message.get_last(), message.newest_map)) {
             monitors.sub_unwant("osdmap");
-            monitors.sub_want("osdmap", osdmap->get_epoch() + 1, 0);
+            monitors.sub_want("osdmap", maps.epoch() + 1, 0);
             monitors.renew_subs();
         }
     }
@@ -319,7 +191,7 @@ int ceph_session_await_latest_map(ceph_session *session)
             version_t latest = std::get<0>(session->monitors.get_version("osdmap", boost::asio::use_future).get());
             std::unique_lock guard(session->lock);
 
-            session->map_changed.wait(guard, [&] { return session->osdmap->get_epoch() >= latest; });
+            session->map_changed.wait(guard, [&] { return session->maps.epoch() >= latest; });
             return 0;
         } catch (const boost::system::system_error &error) {
             if (error.code() != monc_errc::session_reset)
@@ -332,14 +204,14 @@ int ceph_session_follow_pool(ceph_session *session, int64_t pool)
 {
     std::unique_lock guard(session->lock);
 
-    if (session->placements.count(pool))
+    if (session->maps.follows(pool))
         return 0;
     guard.unlock();
     if (int rc = ceph_session_await_latest_map(session); rc < 0)
         return rc;
     guard.lock();
-    if (!session->placements.count(pool)) {
-        session->placements[pool] = std::make_shared<Placement>(*session->osdmap, pool, nullptr);
+    if (!session->maps.follows(pool)) {
+        session->maps.follow(pool);
         session->publish();
     }
     return 0;
@@ -349,10 +221,8 @@ const ceph_fullness *ceph_session_follow_fullness(ceph_session *session, int64_t
 {
     std::unique_lock guard(session->lock);
 
-    session->map_changed.wait(guard, [&] { return session->osdmap->get_epoch() > 0; });
-    ceph_fullness &followed = session->fullness[pool];
-    followed.note(is_full(*session->osdmap, pool));
-    return &followed;
+    session->map_changed.wait(guard, [&] { return session->maps.epoch() > 0; });
+    return &session->maps.follow_fullness(pool);
 }
 
 uint32_t ceph_fullness_changes(const ceph_fullness *fullness)
@@ -409,7 +279,7 @@ bool ceph_map_refresh(ceph_session *session, const ceph_map **map)
         std::lock_guard guard(session->publish_lock);
         const PublishedMap *newest = session->published;
 
-        newest->references++;
+        newest->readers++;
         *map = newest;
     }
     ceph_map_release(old);
@@ -418,10 +288,13 @@ bool ceph_map_refresh(ceph_session *session, const ceph_map **map)
 
 void ceph_map_release(const ceph_map *map)
 {
-    auto *published = static_cast<const PublishedMap *>(map);
+    if (map)
+        static_cast<const PublishedMap *>(map)->readers--;
+}
 
-    if (published && --published->references == 0)
-        delete published;
+ceph_pg_route ceph_route_pg(const ceph_pool *pool, uint32_t pg)
+{
+    return pool->pgs->route(pool->id, pg);
 }
 
 uint32_t ceph_locate(const ceph_pool *pool, const char *key, size_t length, uint32_t *hash)

@@ -27,6 +27,7 @@ enum ceph_connection_mode {
 struct ceph_session;
 struct ceph_authorizer;
 struct ceph_fullness;
+struct ceph_pg_table;
 
 struct ceph_address {
     uint32_t type; /* 0 for no address */
@@ -54,7 +55,7 @@ struct ceph_pool {
     bool reads_paused, writes_paused, full;
     uint32_t refused_before; /* OSDs are sure to drop a request from an epoch before this one */
     uint32_t hash_type, pg_count, pg_mask;
-    const struct ceph_pg_route *pgs; /* NULL if no request may go to the pool, not even a resend */
+    const struct ceph_pg_table *pgs; /* NULL if no request may go to the pool, not even a resend */
 };
 
 /* Never changes once published. */
@@ -101,6 +102,9 @@ static inline const struct ceph_pool *ceph_find_pool(const struct ceph_map *map,
 
 /* `key` is the object's name, after its namespace and a unit separator if it has one. Returns the PG's number. */
 uint32_t ceph_locate(const struct ceph_pool *pool, const char *key, size_t length, uint32_t *hash);
+
+/* For a pool that has `pgs`. Takes no lock. The first call for a PG after a change of placement runs CRUSH once. */
+struct ceph_pg_route ceph_route_pg(const struct ceph_pool *pool, uint32_t pg);
 
 /* Proves our identity on one connection to an OSD. NULL while the session has no ticket. */
 struct ceph_authorizer *ceph_authorizer_create(struct ceph_session *session);

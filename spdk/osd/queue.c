@@ -198,7 +198,7 @@ static bool is_ready(const struct peer *peer)
 /* The peer at the end of an open route, with a connection under way if it had none. Otherwise NULL. */
 static struct peer *reach_primary(struct osd_sender *sender, const struct route *route, bool for_resend)
 {
-    struct peer *peer = route->open ? peer_of(sender, route->pg->primary) : NULL;
+    struct peer *peer = route->open ? peer_of(sender, route->pg.primary) : NULL;
 
     if (peer && spdk_unlikely(peer->link.connection.state == CONNECTION_CLOSED))
         connect_peer(peer, for_resend);
@@ -284,7 +284,7 @@ int32_t osd_find_primary(const struct osd_queue *queue, const struct ceph_sessio
         if (sender->identity.session == session && sender->map) {
             struct route route = route_find(sender->map, call);
 
-            return route.pg ? route.pg->primary : -1;
+            return route.pool ? route.pg.primary : -1;
         }
     }
     return -1;
@@ -419,7 +419,7 @@ static void probe_for_maps(struct osd_sender *sender, const struct osd_request *
     probe->request = (struct osd_request){{&probe->objects, 0, OSD_READS, 1, {{OSD_OP_STAT}}}, probe_done};
     for (; probe->request.call.object < PROBE_CANDIDATES; probe->request.call.object++) {
         struct route route = route_find(sender->map, &probe->request.call);
-        struct peer *peer = route.open ? peer_of(sender, route.pg->primary) : NULL;
+        struct peer *peer = route.open ? peer_of(sender, route.pg.primary) : NULL;
 
         /* One that has requests will send its maps anyway, and one that has failed us may be dead too. */
         if (peer && peer->osd != stuck->osd && osd_link_is_idle(&peer->link) && now >= peer->next_attempt_ms &&

@@ -2,7 +2,7 @@
 
 static bool has_primary(const struct ceph_map *map, const struct route *route)
 {
-    return (uint32_t)route->pg->primary < map->osd_count;
+    return (uint32_t)route->pg.primary < map->osd_count;
 }
 
 struct route route_find(const struct ceph_map *map, const struct osd_call *call)
@@ -13,16 +13,16 @@ struct route route_find(const struct ceph_map *map, const struct osd_call *call)
     if (!route.pool || !route.pool->pgs)
         return (struct route){0};
     route.pg_number = ceph_locate(route.pool, key, osd_placement_key(call, key), &route.hash);
-    route.pg = &route.pool->pgs[route.pg_number];
+    route.pg = ceph_route_pg(route.pool, route.pg_number);
     bool paused = call->access == OSD_WRITES ? route.pool->writes_paused : route.pool->reads_paused;
-    route.open = !paused && has_primary(map, &route) && map->osds[route.pg->primary].address.type != 0;
+    route.open = !paused && has_primary(map, &route) && map->osds[route.pg.primary].address.type != 0;
     route.full = call->access == OSD_WRITES && route.pool->full;
     return route;
 }
 
 bool route_may_have_dropped(const struct route *route, const struct osd_request *request)
 {
-    return !route->pool || route->pg->since > request->envelope.epoch;
+    return !route->pool || route->pg.since > request->envelope.epoch;
 }
 
 /*
@@ -33,7 +33,7 @@ bool route_may_have_dropped(const struct route *route, const struct osd_request 
 static bool last_copy_is_void(const struct ceph_map *map, const struct route *route, const struct osd_request *request)
 {
     return route->pool->refused_before > request->exposed.epoch ||
-           (uint32_t)route->pg->primary != request->exposed.osd ||
+           (uint32_t)route->pg.primary != request->exposed.osd ||
            map->osds[request->exposed.osd].up_since > request->exposed.epoch;
 }
 
@@ -42,7 +42,7 @@ enum resend_verdict route_judge_resend(const struct ceph_map *map, const struct 
 {
     if (!route->pool)
         return RESEND_NEVER; /* the pool is gone, or fails all I/O */
-    bool lacks_msgr2 = has_primary(map, route) && map->osds[route->pg->primary].address.type == 0;
+    bool lacks_msgr2 = has_primary(map, route) && map->osds[route->pg.primary].address.type == 0;
     bool only_librbd_can = route->pool->obstacle || lacks_msgr2 || primary == PRIMARY_REFUSES_US;
     if (only_librbd_can && last_copy_is_void(map, route, request))
         return RESEND_NEVER;

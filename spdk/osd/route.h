@@ -5,7 +5,7 @@
 
 struct route {
     const struct ceph_pool *pool; /* NULL if no request may go to it */
-    const struct ceph_pg_route *pg;
+    struct ceph_pg_route pg;
     uint32_t pg_number, hash;
     bool open; /* not paused, and to an OSD that is up and speaks msgr2 */
     bool full; /* it is a write to a full pool, which only a resend may be */

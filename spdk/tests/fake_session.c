@@ -33,6 +33,11 @@ uint32_t ceph_locate(const struct ceph_pool *pool, const char *key, size_t lengt
     return *hash % pool->pg_count;
 }
 
+struct ceph_pg_route ceph_route_pg(const struct ceph_pool *pool, uint32_t pg)
+{
+    return ((const struct ceph_pg_route *)pool->pgs)[pg];
+}
+
 uint64_t ceph_session_global_id(const struct ceph_session *session)
 {
     return 1;

@@ -150,7 +150,7 @@ static struct map *next_map(void)
 
     *map = *SPDK_CONTAINEROF(g_fake_map, struct map, map);
     map->map = (struct ceph_map){g_fake_map->epoch + 1, 1, OSDS, &map->pool, map->osds};
-    map->pool.pgs = map->pgs;
+    map->pool.pgs = FAKE_PG_TABLE(map->pgs);
     g_fake_map = &map->map;
     return map;
 }
@@ -199,7 +199,8 @@ static int set_up(void **state)
 {
     struct map *map = &g_maps[0];
 
-    *map = (struct map){{1, 1, OSDS, &map->pool, map->osds}, {.id = 1, .pg_count = OSDS, .pgs = map->pgs}};
+    *map =
+        (struct map){{1, 1, OSDS, &map->pool, map->osds}, {.id = 1, .pg_count = OSDS, .pgs = FAKE_PG_TABLE(map->pgs)}};
     for (int i = 0; i < OSDS; i++) {
         map->pgs[i] = (struct ceph_pg_route){i, 1};
         map->osds[i] = (struct ceph_osd){listen_on_loopback(&g_osds[i].listener, 8), 1};
@@ -385,7 +386,8 @@ TEST(sixteen_reactors_and_a_thousand_osds_stay_within_their_descriptors)
         pgs[osd].primary = osd;
         osds[osd].address = address;
     }
-    g_fake_map = &(struct ceph_map){1, 1, MANY, &(struct ceph_pool){.id = 1, .pg_count = MANY, .pgs = pgs}, osds};
+    g_fake_map =
+        &(struct ceph_map){1, 1, MANY, &(struct ceph_pool){.id = 1, .pg_count = MANY, .pgs = FAKE_PG_TABLE(pgs)}, osds};
     int before = count_descriptors(DESCRIPTORS);
     for (int reactor = 0; reactor < REACTORS; reactor++) {
         queues[reactor] = osd_queue_create(ignore_wake);
