@@ -50,6 +50,7 @@ def _parser() -> Parser:
     start.add_argument("--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="a config setting")
     start.add_argument("--upstream", action="store_true", help="run upstream's gateway")
     start.add_argument("--cpus", default="", metavar="LIST", help="confine it to these CPUs")
+    start.add_argument("--memory", type=int, default=0, metavar="MIB", help="limit its memory")
     start.add_argument("--image", default="", metavar="STAGE", help="run another stage, such as nic")
     start.add_argument("--release", default="", metavar="COMMIT", help="run the image of this commit or tag")
     start.add_argument("--run", nargs=argparse.REMAINDER, default=[], help="run this command in its place")
@@ -82,7 +83,13 @@ def _gateway(options: argparse.Namespace) -> str | None:
         return gateway.container.logs()
     if options.action == "start":
         launch = Launch(
-            tuple(options.set), options.upstream, options.cpus, options.image, tuple(options.run), options.release
+            tuple(options.set),
+            options.upstream,
+            options.cpus,
+            options.image,
+            tuple(options.run),
+            options.release,
+            options.memory,
         )
         gateway.start(launch if options.defaults or launch != Launch() else None)
     else:

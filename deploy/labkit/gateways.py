@@ -38,6 +38,7 @@ class Launch:
     image: str = ""
     command: tuple[str, ...] = ()
     release: str = ""  # A commit to build the image from, in place of the checkout.
+    memory_mib: int = 0
 
     def build(self) -> str:
         if self.upstream and self.release:
@@ -147,6 +148,8 @@ class Gateway:
             options.append(f"--hostname={self.host}")
         if launch.cpus:
             options.append(f"--cpuset-cpus={launch.cpus}")
+        if launch.memory_mib:
+            options.append(f"--memory={launch.memory_mib}m")
         command = launch.command or (("upstream-gateway", "-c", "/src/ceph-nvmeof.conf") if launch.upstream else ())
         if command:
             options.append(f"--entrypoint={command[0]}")

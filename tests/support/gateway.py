@@ -108,10 +108,10 @@ class Gateway:
     def heal(self):
         self.act("heal")
 
-    def start(self, config=None, *, upstream=False, cpus="", image="", release="", command=(), wait=True):
+    def start(self, config=None, *, upstream=False, cpus="", image="", release="", command=(), memory_mib=0, wait=True):
         """Starts it as it last ran, or with any argument replaces it. `config` is {"section.key": value}."""
         options = [f"--set={name}={value}" for name, value in (config or {}).items()]
-        options += [f"--cpus={cpus}", f"--image={image}", f"--release={release}"]
+        options += [f"--cpus={cpus}", f"--image={image}", f"--release={release}", f"--memory={memory_mib}"]
         if config is not None:
             options.append("--defaults")
         if upstream:
