@@ -31,6 +31,7 @@ _TARGET_CALLS = (
     "bdev_rbd_get_latency",
     "thread_get_stats",
     "gateway_get_osd_events",
+    "gateway_get_queue_memory",
 )
 # The kinds of problem whose object's name never holds a host's NQN.
 _PUBLIC_PROBLEMS = {"gateway", "group", "fence", "subsystem", "namespace", "listener", "discovery"}
@@ -49,6 +50,8 @@ _HELP = {
     "bdev_failures_total": "Commands that were refused or failed, and writes that were resent, by reason",
     "bdev_waits_total": "Commands that waited for their share of buffers or memory, by reason",
     "osd_connection_events_total": "Direct connections to OSDs that were lost or not made, by reason",
+    "queue_memory_bytes": "The memory that there is for hosts' queues, and how much of it is set aside",
+    "refused_controllers_total": "Controllers for which there was no memory, by reason",
     "bdev_serving": "1 if this gateway serves the namespace",
     "bdev_latency_seconds": "Latency between the target and Ceph",
     "reactor_seconds_total": "Time that each poll group was busy or idle",
@@ -249,6 +252,11 @@ def _add_target(families: _Families, readings: _Readings) -> None:
                 families.add("reactor_seconds_total", thread[mode] / stats["tick_rate"], name=thread["name"], mode=mode)
     for reason, count in readings.answers["gateway_get_osd_events"].items():
         families.add("osd_connection_events_total", count, reason=reason)
+    queue_memory = readings.answers["gateway_get_queue_memory"]
+    for state in ("total", "reserved"):
+        families.add("queue_memory_bytes", queue_memory[f"{state}_bytes"], state=state)
+    for reason, count in queue_memory["refusals"].items():
+        families.add("refused_controllers_total", count, reason=reason)
     for method, seconds in readings.seconds.items():
         families.add("rpc_method_seconds", seconds, method=method)
 

@@ -67,7 +67,7 @@ async def _connect(process: asyncio.subprocess.Process, socket: Path, timeout_se
 async def _initialize(rpc: Rpc, config: Config, tuning: Tuning, io_stats: bool) -> None:
     # Room for discovery, and for subsystems that are still being removed or that a peer's higher limit let in.
     await rpc.call("nvmf_set_max_subsystems", max_subsystems=max(1024, 2 * config.gateway.max_subsystems))
-    for method, params in tuning.early_calls:
+    for method, params in tuning.early_calls + tuning.queue_calls:
         await rpc.call(method, **params)
     await rpc.call("framework_start_init")
     await rpc.call("nvmf_create_transport", **tuning.transport)
@@ -76,7 +76,7 @@ async def _initialize(rpc: Rpc, config: Config, tuning: Tuning, io_stats: bool) 
         # Now, before peers watch the heartbeat: pinning the memory holds a reactor for seconds.
         # SPDK's default would have the reactors' caches ask for more buffers than the pools have.
         defaults = {"trtype": "RDMA", "num_shared_buffers": 511}
-        sizes = {name: tuning.transport[name] for name in ("max_io_size", "io_unit_size")}
+        sizes = {name: tuning.transport[name] for name in ("max_io_size", "io_unit_size", "max_io_qpairs_per_ctrlr")}
         await rpc.call("nvmf_create_transport", **defaults | sizes | config.spdk.transport_rdma_options)
     await rpc.call("nvmf_enable_ctrl_io_stats", trtype="TCP", enable=io_stats)
     if config.spdk.log_level:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from control.model.config import SpdkSection
+from control.target import memory
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -39,6 +40,8 @@ class Tuning:
     arguments: list[str]
     # Calls to make before the framework starts, in order.
     early_calls: list[tuple[str, dict[str, Any]]]
+    # More of them, for a target that hosts connect to.
+    queue_calls: list[tuple[str, dict[str, Any]]]
     transport: dict[str, Any]
     shared_clients: int
     client_cpus: list[int]
@@ -55,19 +58,21 @@ def tune(config: SpdkSection) -> Tuning:
         arguments += ["-m", f"[{','.join(map(str, reactors))}]"]
     if not _has_flag(extra, _MEMORY_FLAGS):
         arguments += _memory_arguments(config, iobuf)
-    transport = {
+    transport: dict[str, Any] = {
         "trtype": "TCP",
         "max_io_size": MIB,
         "io_unit_size": 128 * KIB,
         "in_capsule_data_size": 16 * KIB,
+        "pageable_capsules": True,
         # The reactors keep three quarters of this many in their own caches.
         "num_shared_buffers": iobuf["large_pool_count"] // 2,
-        # Each queue takes a descriptor and 2.3 MiB, and Linux asks for one per CPU.
+        # Each queue takes a descriptor and a share of the memory, and Linux asks for one per CPU.
         "max_io_qpairs_per_ctrlr": max(8, len(reactors)),
     }
     chosen = {
         key: value for key, value in config.transport_tcp_options.items() if _CEPHADM_TCP_OPTIONS.get(key) != value
     }
+    transport |= chosen
     clients = math.ceil(len(reactors) / _REACTORS_PER_CLIENT)
     return Tuning(
         arguments=arguments + extra,
@@ -77,7 +82,8 @@ def tune(config: SpdkSection) -> Tuning:
             ("sock_impl_set_options", {"impl_name": "posix", "enable_zerocopy_send_server": False}),
             ("sock_impl_set_options", {"impl_name": "ssl", "num_ssl_tickets": 0} | _SOCKET_BUFFERS),
         ],
-        transport=transport | chosen,
+        queue_calls=memory.queue_calls(_pool_bytes(iobuf), transport["in_capsule_data_size"]),
+        transport=transport,
         shared_clients=min(clients, config.cluster_connections or clients),
         client_cpus=config.librbd_cpus(),
         client_options=_CLIENT_OPTIONS,
@@ -96,6 +102,10 @@ def _buffer_pools(reactors: int, memory_mib: int) -> dict[str, int]:
         "small_bufsize": small_size,
         "large_bufsize": large_size,
     }
+
+
+def _pool_bytes(iobuf: dict[str, int]) -> int:
+    return sum(iobuf[f"{size}_pool_count"] * iobuf[f"{size}_bufsize"] for size in ("small", "large"))
 
 
 def _has_flag(arguments: list[str], flags: tuple[str, ...]) -> bool:
@@ -119,9 +129,8 @@ def _usable_cpus() -> list[int]:
 def _memory_arguments(config: SpdkSection, iobuf: dict[str, Any]) -> list[str]:
     if config.mem_size:
         return ["--no-huge", "-s", str(config.mem_size)]
-    buffers = sum(iobuf[f"{size}_pool_count"] * iobuf[f"{size}_bufsize"] for size in ("small", "large"))
-    # The rest is for request pools and each queue's in-capsule buffers; without huge pages it is paged in on use.
-    needed = buffers // MIB + 1024
+    # The rest is for request pools and RDMA's queues; without huge pages it is paged in on use.
+    needed = _pool_bytes(iobuf) // MIB + 1024
     return [] if _free_huge_mib() >= 2 * needed else ["--no-huge", "-s", str(4 * needed)]
 
 

@@ -1,6 +1,6 @@
 /* Refuses the features and the forms of Get Log Page that Identify does not offer, but that SPDK would answer. */
 #include "nvmf/admin.h"
-#include "nvmf/descriptors.h"
+#include "nvmf/queues.h"
 
 #define LOG_OFFSET_IS_INDEX (1u << 23) /* in dword 14 */
 #define ERROR_LOG_ENTRIES 128          /* as SPDK's ELPE says */
@@ -32,11 +32,11 @@ static int set_features(struct spdk_nvmf_request *req)
 {
     uint8_t feature = req->cmd->nvme_cmd.cdw10_bits.set_features.fid;
     struct spdk_nvmf_ctrlr *ctrlr = req->qpair->ctrlr;
+    union spdk_nvme_feat_number_of_queues asked = req->cmd->nvme_cmd.cdw11_bits.feat_num_of_queues;
 
-    /* SPDK answers with this, whatever the host asks for. The counts start from 0. */
-    if (feature == SPDK_NVME_FEAT_NUMBER_OF_QUEUES && spdk_bit_array_count_set(ctrlr->qpair_mask) == 1 &&
-        descriptors_are_short())
-        ctrlr->feat.number_of_queues.raw = 0;
+    /* SPDK then answers with what the controller has. The counts start from 0. */
+    if (feature == SPDK_NVME_FEAT_NUMBER_OF_QUEUES && spdk_bit_array_count_set(ctrlr->qpair_mask) == 1)
+        queues_negotiate(ctrlr, spdk_max(asked.bits.nsqr, asked.bits.ncqr) + 1);
     return is_absent(feature) ? answer_invalid_field(req) : LEAVE_TO_SPDK;
 }
 

@@ -6,6 +6,7 @@
 #include <rte_memory.h>
 #include <sys/prctl.h>
 
+#include "nvmf/heap.h"
 #include "util/job.h"
 
 #define THP_EXCEPT_ADVISED 2
@@ -44,6 +45,7 @@ int __wrap_spdk_env_init(const struct spdk_env_opts *opts)
 
 static void started(void *unused)
 {
+    heap_start_trimming();
 }
 
 int main(int argc, char **argv)

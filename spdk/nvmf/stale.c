@@ -6,6 +6,7 @@
 
 #include "nvmf/orphans.h"
 #include "nvmf/path.h"
+#include "nvmf/queues.h"
 #include "util/spin_lock.h"
 
 #define REGION_BYTES (4 << 20)
@@ -237,6 +238,8 @@ static int controller_added(struct spdk_nvmf_ctrlr *ctrlr)
 {
     static uint64_t serials;
 
+    if (!queues_reserve(ctrlr))
+        return -ENOMEM;
     if (spdk_nvmf_subsystem_is_discovery(ctrlr->subsys))
         return 0;
     struct path *path = calloc(1, sizeof(*path));
@@ -245,6 +248,7 @@ static int controller_added(struct spdk_nvmf_ctrlr *ctrlr)
     if (!host) {
         free(path);
         free(joining);
+        queues_release(ctrlr);
         return -ENOMEM;
     }
     path->host = host;
@@ -262,6 +266,7 @@ static void controller_freed(struct spdk_nvmf_ctrlr *ctrlr)
 {
     struct path *path = path_of(ctrlr);
 
+    queues_release(ctrlr);
     if (!path)
         return;
     path->host->left_tsc = spdk_get_ticks();

@@ -1,0 +1,58 @@
+"""How much memory the gateway may use, and what that leaves for hosts' queues. docs/target.md has the formula."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+# The control plane, the target's code and heap, Ceph's clients, open images, and sockets that have no controller.
+_BASE_BYTES = 400 * MIB
+_COPY_UP_BYTES = 256 * MIB
+# Under a limit that leaves nothing, a few hosts are still better than none.
+_MIN_QUEUE_MEMORY_BYTES = 128 * MIB
+_RECEIVE_PIPE_CAPSULES = 8
+_TRANSPORT_REQUEST_BYTES = 3 * KIB
+# The bdev's request and librbd's.
+_IMAGE_REQUEST_BYTES = 10 * KIB
+# A cgroup pays for its sockets' buffers, and a host that has vanished leaves them full. Linux doubles this size.
+_LIMITED_SEND_BUFFER_BYTES = 256 * KIB
+
+
+def cgroup_limit(root: Path = Path("/")) -> int | None:
+    """The lowest memory limit of our cgroup and those above it, or None if the machine's memory is less."""
+    limits = [_machine_bytes()]
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        # A container may have its own cgroup mounted at the top, under whatever path it is listed.
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((root / "sys/fs/cgroup" / controllers / folder / name).read_text()))
+    return min(limits) if min(limits) < limits[0] else None
+
+
+def queue_calls(buffer_pool_bytes: int, capsule_bytes: int) -> list[tuple[str, dict[str, Any]]]:
+    """The calls that keep queues within the memory. Data counts twice, since librbd copies what it writes."""
+    limit = cgroup_limit()
+    others = _BASE_BYTES + _COPY_UP_BYTES + 2 * buffer_pool_bytes
+    budget = {
+        "total_bytes": max(_MIN_QUEUE_MEMORY_BYTES, (limit or _machine_bytes()) - others),
+        "queue_bytes": _RECEIVE_PIPE_CAPSULES * capsule_bytes + (2 * _LIMITED_SEND_BUFFER_BYTES if limit else 0),
+        "admin_command_bytes": _TRANSPORT_REQUEST_BYTES + capsule_bytes,
+        "io_command_bytes": _TRANSPORT_REQUEST_BYTES + _IMAGE_REQUEST_BYTES + 2 * capsule_bytes,
+    }
+    calls: list[tuple[str, dict[str, Any]]] = [("gateway_set_queue_memory", budget)]
+    if limit:
+        for name in ("posix", "ssl"):
+            calls.append(("sock_impl_set_options", {"impl_name": name, "send_buf_size": _LIMITED_SEND_BUFFER_BYTES}))
+    return calls
+
+
+def _machine_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,33 @@
+"""The memory limit is found wherever the cgroup is mounted, and the queues get what it leaves."""
+
+import pytest
+
+from control.target import memory
+
+MIB = 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/", {"memory.max": 64 * MIB}, 64 * MIB),
+        ("0::/", {"memory.max": "max"}, None),
+        ("0::/", {}, None),
+        ("0::/pod/ours", {"pod/ours/memory.max": "max", "pod/memory.max": 64 * MIB, "other/memory.max": 1}, 64 * MIB),
+        ("4:memory:/outside/ours\n1:cpu:/\n0::/", {"memory/memory.limit_in_bytes": 64 * MIB}, 64 * MIB),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": (1 << 63) - 4096}, None),
+    ],
+)
+def test_the_limit_is_the_lowest_on_the_way_up(tmp_path, membership, files, limit):
+    files = {f"sys/fs/cgroup/{name}": value for name, value in files.items()} | {"proc/self/cgroup": membership}
+    for name, value in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    assert memory.cgroup_limit(tmp_path) == limit
+
+
+@pytest.mark.parametrize(("limit_mib", "queues_mib"), [(2048, 608), (8192, 6752), (1024, 128)])
+def test_queues_get_what_the_rest_leaves(monkeypatch, limit_mib, queues_mib):
+    monkeypatch.setattr(memory, "cgroup_limit", lambda: limit_mib * MIB)
+    calls = dict(memory.queue_calls(392 * MIB, 16 << 10))
+    assert calls["gateway_set_queue_memory"]["total_bytes"] == queues_mib * MIB
