@@ -100,19 +100,19 @@ def test_waiting_commands_do_not_slow_a_neighbours_reads(lab):
     quick.write(0, DATA[:BLOCK])
     quick.read_until_direct(0, BLOCK)
 
-    def quickest_tenth_s():
+    def median_read_s():
         samples = []
         for _ in range(300):
             began = time.perf_counter()
             quick.read(0, BLOCK)
             samples.append(time.perf_counter() - began)
-        return statistics.quantiles(samples, n=10)[0]
+        return statistics.median(samples)
 
     lab.gateway.disturbed = True
     lab.gateway.spdk("gateway_set_pacing", max_delay_us=50_000)  # Far more than any noise.
     limit(slow, r_mbytes_per_second=1)
     flood(slow, lambda queue: slow.start_read(0, 128 * KIB, queue))
-    assert quickest_tenth_s() < 0.004
+    assert median_read_s() < 0.003
 
 
 @pytest.mark.long

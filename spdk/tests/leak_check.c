@@ -3,11 +3,13 @@
 
 #include "util/rpc.h"
 
-/* Each open image has a lock-free queue in librbd, whose pointers are tagged and so look lost. Our code has no such
- * call. */
+/*
+ * Two things only look lost. Each open image has a lock-free queue in librbd, whose pointers are tagged; our code has no
+ * such call. And while the heartbeat visits the reactors, only a message in DPDK's memory, which is not searched, has it.
+ */
 const char *__lsan_default_suppressions(void)
 {
-    return "leak:posix_memalign\n";
+    return "leak:posix_memalign\nleak:spdk_for_each_thread\n";
 }
 
 static void rpc_find_leaks(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
