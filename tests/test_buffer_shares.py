@@ -1,7 +1,6 @@
 """Commands that wait, for whatever reason, leave buffers for everybody else."""
 
 import os
-import statistics
 import time
 
 import pytest
@@ -100,19 +99,16 @@ def test_waiting_commands_do_not_slow_a_neighbours_reads(lab):
     quick.write(0, DATA[:BLOCK])
     quick.read_until_direct(0, BLOCK)
 
-    def median_read_s():
-        samples = []
-        for _ in range(300):
-            began = time.perf_counter()
-            quick.read(0, BLOCK)
-            samples.append(time.perf_counter() - began)
-        return statistics.median(samples)
+    def read_s():
+        began = time.perf_counter()
+        quick.read(0, BLOCK)
+        return time.perf_counter() - began
 
     lab.gateway.disturbed = True
-    lab.gateway.spdk("gateway_set_pacing", max_delay_us=50_000)  # Far more than any noise.
+    lab.gateway.spdk("gateway_set_pacing", max_delay_us=1_000_000)  # So that a gap stands out from any noise.
     limit(slow, r_mbytes_per_second=1)
     flood(slow, lambda queue: slow.start_read(0, 128 * KIB, queue))
-    assert median_read_s() < 0.003
+    assert sum(read_s() > 0.1 for _ in range(600)) < 3
 
 
 @pytest.mark.long

@@ -1,8 +1,10 @@
 """Queues cost little while they are idle, and no number of them or of their commands exhausts the gateway."""
 
 import contextlib
+import random
 import re
 import resource
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,7 @@ from support.waiting import wait_for
 KIB, MIB = 1 << 10, 1 << 20
 DEPTH, CAPSULE = 128, 16 * KIB
 IN_CAPSULE = (0x01, CAPSULE)
+LIBRBD_BUDGET = 256 * MIB
 
 
 @pytest.fixture(autouse=True)
@@ -121,7 +124,7 @@ def test_a_queue_that_was_full_gives_its_memory_back(lab):
 def test_full_queues_of_stalled_writes_fit_into_a_memory_limit(lab, direct):
     gateway = lab.gateway
     gateway.restart({"spdk.direct_path": direct}, memory_mib=2048)
-    export = lab.export(size=512 * MIB)
+    export = lab.export(size=1024 * MIB)
     pid, nqn = gateway.target_pid, export.nqn
     before = resident(pid)
     with contextlib.ExitStack() as stack:
@@ -135,10 +138,61 @@ def test_full_queues_of_stalled_writes_fit_into_a_memory_limit(lab, direct):
                 wait_for(lambda: resident(pid) - before > len(queues) * DEPTH * CAPSULE, "the queues to fill")
             for queue in queues:
                 assert_all_written(queue)
-        assert resident(pid, "VmHWM") - before < reserved(gateway)
+        assert resident(pid, "VmHWM") - before < reserved(gateway) + LIBRBD_BUDGET
     wait_for(lambda: reserved(gateway) == 0, "the controllers to go")
     assert len(connect(lab.cleanups, gateway, nqn, host_name(0))) == 8
     assert gateway.target_pid == pid
+
+
+@pytest.mark.long
+@pytest.mark.lab(store="bluestore")
+def test_a_mix_of_the_most_expensive_commands_fits_into_a_memory_limit(lab):
+    """Every queue that is granted is full of copy-ups, long deallocations, or large commands that their host ignores."""
+    objects, blocks = 256, 4 * MIB // 512
+    lab.rbd("create", f"--size={4 * objects}M", "parent")
+    with lab.image("parent") as parent:
+        for number in range(objects):
+            parent.write(stamp(number) * (4 * MIB // CAPSULE), number * 4 * MIB)
+        parent.create_snap("golden")
+    gateway, exports = lab.gateway, []
+    gateway.restart(memory_mib=2048)
+    for name in ("first", "second"):
+        lab.rbd("clone", "--rbd-default-clone-format=2", "parent@golden", name)
+        lab.rbd("snap", "create", f"{name}@daily")
+        exports.append(lab.export(image=name, nqn=exports[0].nqn if exports else None))
+    lab.disturb_cluster()
+    pid, nqn, chance = gateway.target_pid, exports[0].nqn, random.Random(1)
+
+    def place():
+        return chance.randrange(objects) * blocks + chance.randrange(blocks // 2)
+
+    def deallocation():
+        ranges = b"".join(struct.pack("<IIQ", 0, 8, place()) for _ in range(256))
+        return Command(Io.DATASET_MANAGEMENT, 2, (255, 4), ranges), (0x01, len(ranges))
+
+    kinds = [
+        lambda: (Command(Io.WRITE, 1, (place(), 0, CAPSULE // 512 - 1), stamp(0)), IN_CAPSULE),
+        lambda: (Command(Io.READ, 1, (place(), 0, 2047), read_length=MIB), None),
+        lambda: (Command(Io.WRITE, 2, (place(), 0, 2047)), (0x5A, MIB)),
+        lambda: (Command(Io.COPY, 1, (place(), 0, 0), struct.pack("<8xQH14x", place(), 255)), None),
+        deallocation,
+    ]
+
+    def copied_up():
+        return lab.ceph_json("df")["pools"][0]["stats"]["objects"] > 2 * objects
+
+    with contextlib.ExitStack() as stack:
+        hosts = until_refused(lambda index: connect(stack, gateway, nqn, host_name(index)))
+        with lab.osds_paused():
+            for index, queue in enumerate(queue for host in hosts for queue in host):
+                command, pointer = kinds[index % len(kinds)]()
+                for number in range(DEPTH):
+                    if command.opcode != Io.DATASET_MANAGEMENT:
+                        command, pointer = kinds[index % len(kinds)]()
+                    queue.send(queue.capsule(command, number, pointer=pointer))
+        wait_for(lambda: gateway.target_pid != pid or copied_up(), "the copy-ups", 240, interval_s=1)
+        assert gateway.target_pid == pid
+        assert resident(pid, "VmHWM") < 1700 * MIB
 
 
 @pytest.mark.long

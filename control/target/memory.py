@@ -1,4 +1,4 @@
-"""How much memory the gateway may use, and what that leaves for hosts' queues. docs/target.md has the formula."""
+"""How much memory the gateway may use, and how that is divided. docs/target.md has the formula."""
 
 import contextlib
 import os
@@ -8,15 +8,14 @@ from typing import Any
 KIB = 1 << 10
 MIB = 1 << 20
 
-# The control plane, the target's code and heap, Ceph's clients, open images, and sockets that have no controller.
-_BASE_BYTES = 400 * MIB
-_COPY_UP_BYTES = 256 * MIB
+# The control plane, the target's code and heap, Ceph's clients, open images, the ranges of deallocations, and sockets
+# that have no controller.
+_BASE_BYTES = 448 * MIB
 # Under a limit that leaves nothing, a few hosts are still better than none.
 _MIN_QUEUE_MEMORY_BYTES = 128 * MIB
 _RECEIVE_PIPE_CAPSULES = 8
 _TRANSPORT_REQUEST_BYTES = 3 * KIB
-# The bdev's request and librbd's.
-_IMAGE_REQUEST_BYTES = 10 * KIB
+_BDEV_REQUEST_BYTES = 3 * KIB
 # A cgroup pays for its sockets' buffers, and a host that has vanished leaves them full. Linux doubles this size.
 _LIMITED_SEND_BUFFER_BYTES = 256 * KIB
 
@@ -37,17 +36,26 @@ def cgroup_limit(root: Path = Path("/")) -> int | None:
     return min(limits) if min(limits) < limits[0] else None
 
 
-def queue_calls(buffer_pool_bytes: int, capsule_bytes: int) -> list[tuple[str, dict[str, Any]]]:
-    """The calls that keep queues within the memory. Data counts twice, since librbd copies what it writes."""
+def eighth() -> int:
+    """The most that the buffer pools should take, and as much again for librbd's requests."""
+    return (cgroup_limit() or _machine_bytes()) // 8
+
+
+def budget_calls(reactors: int, buffer_pool_bytes: int, capsule_bytes: int) -> list[tuple[str, dict[str, Any]]]:
+    """The calls that keep librbd's requests and the queues within the memory."""
     limit = cgroup_limit()
-    others = _BASE_BYTES + _COPY_UP_BYTES + 2 * buffer_pool_bytes
+    librbd_bytes = min((128 + 64 * reactors) * MIB, eighth())
+    others = _BASE_BYTES + librbd_bytes + buffer_pool_bytes
     budget = {
         "total_bytes": max(_MIN_QUEUE_MEMORY_BYTES, (limit or _machine_bytes()) - others),
         "queue_bytes": _RECEIVE_PIPE_CAPSULES * capsule_bytes + (2 * _LIMITED_SEND_BUFFER_BYTES if limit else 0),
         "admin_command_bytes": _TRANSPORT_REQUEST_BYTES + capsule_bytes,
-        "io_command_bytes": _TRANSPORT_REQUEST_BYTES + _IMAGE_REQUEST_BYTES + 2 * capsule_bytes,
+        "io_command_bytes": _TRANSPORT_REQUEST_BYTES + _BDEV_REQUEST_BYTES + capsule_bytes,
     }
-    calls: list[tuple[str, dict[str, Any]]] = [("gateway_set_queue_memory", budget)]
+    calls: list[tuple[str, dict[str, Any]]] = [
+        ("bdev_rbd_set_options", {"librbd_bytes": librbd_bytes}),
+        ("gateway_set_queue_memory", budget),
+    ]
     if limit:
         for name in ("posix", "ssl"):
             calls.append(("sock_impl_set_options", {"impl_name": name, "send_buf_size": _LIMITED_SEND_BUFFER_BYTES}))

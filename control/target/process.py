@@ -67,7 +67,7 @@ async def _connect(process: asyncio.subprocess.Process, socket: Path, timeout_se
 async def _initialize(rpc: Rpc, config: Config, tuning: Tuning, io_stats: bool) -> None:
     # Room for discovery, and for subsystems that are still being removed or that a peer's higher limit let in.
     await rpc.call("nvmf_set_max_subsystems", max_subsystems=max(1024, 2 * config.gateway.max_subsystems))
-    for method, params in tuning.early_calls + tuning.queue_calls:
+    for method, params in tuning.early_calls + tuning.budget_calls:
         await rpc.call(method, **params)
     await rpc.call("framework_start_init")
     await rpc.call("nvmf_create_transport", **tuning.transport)

@@ -41,7 +41,7 @@ class Tuning:
     # Calls to make before the framework starts, in order.
     early_calls: list[tuple[str, dict[str, Any]]]
     # More of them, for a target that hosts connect to.
-    queue_calls: list[tuple[str, dict[str, Any]]]
+    budget_calls: list[tuple[str, dict[str, Any]]]
     transport: dict[str, Any]
     shared_clients: int
     client_cpus: list[int]
@@ -82,7 +82,7 @@ def tune(config: SpdkSection) -> Tuning:
             ("sock_impl_set_options", {"impl_name": "posix", "enable_zerocopy_send_server": False}),
             ("sock_impl_set_options", {"impl_name": "ssl", "num_ssl_tickets": 0} | _SOCKET_BUFFERS),
         ],
-        queue_calls=memory.queue_calls(_pool_bytes(iobuf), transport["in_capsule_data_size"]),
+        budget_calls=memory.budget_calls(len(reactors), _pool_bytes(iobuf), transport["in_capsule_data_size"]),
         transport=transport,
         shared_clients=min(clients, config.cluster_connections or clients),
         client_cpus=config.librbd_cpus(),
@@ -91,11 +91,14 @@ def tune(config: SpdkSection) -> Tuning:
 
 
 def _buffer_pools(reactors: int, memory_mib: int) -> dict[str, int]:
-    """They grow with the reactors, up to half of a configured memory size."""
+    """They grow with the reactors, up to an eighth of the memory, or half of a configured memory size."""
     small_size, large_size = 16 * KIB, 132 * KIB
-    large = 1024 + 512 * reactors
+    step = large_size + 4 * small_size
+    # With less than half, what SPDK's threads keep in their caches would be too large a part.
+    wanted = 1024 + 512 * reactors
+    large = min(wanted, max(memory.eighth() // step, wanted // 2))
     if memory_mib:
-        large = min(large, memory_mib * MIB // 2 // (large_size + 4 * small_size))
+        large = min(large, memory_mib * MIB // 2 // step)
     return {
         "small_pool_count": 4 * large,
         "large_pool_count": large,

@@ -9,7 +9,7 @@
 /* Of each pool, this much is for the bdev layer, the reactors' caches and admin queues. */
 #define RESERVE_SHARE 8
 #define MAX_RANGES 256
-/* Each takes about 2 KiB. */
+/* For all reactors. Each takes about 2 KiB. */
 #define RANGES_BUDGET 16384
 /* A namespace with a QoS limit holds buffers for no more than it may transfer in this time. */
 #define LIMITED_WINDOW_NS (200 * NS_PER_MS)
@@ -40,7 +40,7 @@ static void divide_supply(const struct spdk_nvmf_transport *transport)
     uint64_t large = pools.large_pool_count;
     shares_init(&t_supply.small_buffers, (small - small / RESERVE_SHARE) / reactors, largest);
     shares_init(&t_supply.large_buffers, (large - large / RESERVE_SHARE) / reactors, largest);
-    shares_init(&t_supply.ranges, RANGES_BUDGET, MAX_RANGES);
+    shares_init(&t_supply.ranges, RANGES_BUDGET / reactors, MAX_RANGES);
     t_supply.small_bytes = pools.small_bufsize;
 }
 

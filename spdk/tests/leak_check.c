@@ -4,8 +4,9 @@
 #include "util/rpc.h"
 
 /*
- * Two things only look lost. Each open image has a lock-free queue in librbd, whose pointers are tagged; our code has no
- * such call. And while the heartbeat visits the reactors, only a message in DPDK's memory, which is not searched, has it.
+ * Two things only look lost. Each open image has a lock-free queue in librbd, whose pointers are tagged; our code has
+ * no such call. And while the heartbeat visits the reactors, only a message in DPDK's memory, which is not searched,
+ * has it.
  */
 const char *__lsan_default_suppressions(void)
 {

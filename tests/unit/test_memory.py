@@ -26,8 +26,8 @@ def test_the_limit_is_the_lowest_on_the_way_up(tmp_path, membership, files, limi
     assert memory.cgroup_limit(tmp_path) == limit
 
 
-@pytest.mark.parametrize(("limit_mib", "queues_mib"), [(2048, 608), (8192, 6752), (1024, 128)])
+@pytest.mark.parametrize(("limit_mib", "queues_mib"), [(2048, 1088), (8192, 7232), (768, 128)])
 def test_queues_get_what_the_rest_leaves(monkeypatch, limit_mib, queues_mib):
     monkeypatch.setattr(memory, "cgroup_limit", lambda: limit_mib * MIB)
-    calls = dict(memory.queue_calls(392 * MIB, 16 << 10))
+    calls = dict(memory.budget_calls(2, 256 * MIB, 16 << 10))
     assert calls["gateway_set_queue_memory"]["total_bytes"] == queues_mib * MIB
