@@ -157,9 +157,17 @@ async def namespace_change_load_balancing_group(
     rules.check_group(scope, request.anagrpid, node.known_groups())
     if not request.auto_lb_logic:
         await node.pins.add(namespace.uuid)
-    return await commit_ownership_change(
+    outcome = await commit_ownership_change(
         node, lambda state: rules.update(state, scope.nqn, request.nsid, anagrpid=request.anagrpid)
     )
+    stuck = [each for member in node.roster.live() for each in member.stuck]
+    for each in stuck + (node.target.stuck() if node.target else []):
+        require(
+            each.uuid != namespace.uuid.lower() or each.group == request.anagrpid,
+            f"Namespace {request.nsid} waits for Ceph, so it stays in group {each.group} until it can move",
+            errno.ETIMEDOUT,
+        )
+    return outcome
 
 
 @rpc.change

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import time
 from typing import Any
 
 import msgspec
@@ -14,7 +15,8 @@ from control.api.proto import operations_pb2 as pb
 from control.api.proto.gateway_pb2 import req_status
 from control.ha import gaps, health, membership
 from control.ha.node import Node
-from control.ha.placement import place
+from control.ha.placement import Placement, place
+from control.ha.postponed import without_called_off_moves
 from control.ha.reporter import SURVEY_SEC
 from control.model import names
 from control.model.errors import GatewayError, require
@@ -34,6 +36,8 @@ from control.model.roster import Roster
 _DRAIN_WAIT_SEC = 30
 _CENSUS_WAIT_SEC = 3
 _DATA_PATH_FIELDS = ("serving", "direct", "direct_ios", "librbd_ios", "fallbacks", "failures", "waits")
+# Time for a second attempt at a move that a brief stall has called off.
+_STUCK_WAIT_SEC = 6
 _KEY_FIELDS = ("psk", "dhchap_key", "dhchap_ctrlr_key")
 
 
@@ -138,16 +142,31 @@ async def drain_gateway(node: Node, request: pb.drain_gateway_req) -> req_status
         await _let_hosts_be_compared()
     roster = await node.rosters.amend(lambda old: membership.update(old, name_in(old), drained=request.drain))
     name = name_in(roster)
+    roster = await _until_handed_over(node, roster, name)
+    left = health.namespaces_served(node.store.state, roster)[name] if request.drain else 0
+    kept = f"{name} still serves {left} namespaces that no other gateway can" if left else ""
+    return done(kept, *(await _hosts_without_a_path(node) if request.drain else ()))
+
+
+async def _until_handed_over(node: Node, roster: Roster, name: str) -> Roster:
+    began = time.monotonic()
     try:
         async with asyncio.timeout(_DRAIN_WAIT_SEC):
-            while place(roster, roster.owners) != roster.owners:
+            while True:
+                placement = place(roster, roster.owners)
+                if without_called_off_moves(roster, placement) == roster.owners:
+                    if not (stuck := _stuck_between(roster, placement, name)):
+                        return roster
+                    require(
+                        time.monotonic() - began < _STUCK_WAIT_SEC,
+                        "Stored, but some groups stay where they are until Ceph answers the commands of these "
+                        f"namespaces: {', '.join(stuck)}",
+                        errno.ETIMEDOUT,
+                    )
                 await asyncio.sleep(0.02)
                 roster = (await node.rosters.look()).roster
     except TimeoutError:
         raise GatewayError(errno.ETIMEDOUT, "Stored, but the hand-over is not over: see `nvmeof-cli status`") from None
-    left = health.namespaces_served(node.store.state, roster)[name] if request.drain else 0
-    kept = f"{name} still serves {left} namespaces that no other gateway can" if left else ""
-    return done(kept, *(await _hosts_without_a_path(node) if request.drain else ()))
 
 
 async def _let_hosts_be_compared() -> None:
@@ -163,3 +182,14 @@ async def _hosts_without_a_path(node: Node) -> list[str]:
     except (TimeoutError, GatewayError):
         return ["The hosts' paths could not be checked: see `nvmeof-cli status`"]
     return [problem.reason for problem in gaps.path_problems(node.store.state, roster, census)]
+
+
+def _stuck_between(roster: Roster, placement: Placement, name: str) -> list[str]:
+    """The namespaces that hold up a move to or from this gateway."""
+    return [
+        f"{each.nqn}/{each.nsid}"
+        for member in roster.live()
+        for each in member.stuck
+        if (heir := placement.get(each.nqn, {}).get(each.group, member.name)) != member.name
+        and name in (member.name, heir)
+    ]

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
 from control.ha.decider import Decider, Fenced
+from control.ha.regrouping import Corrections, Regrouping, correct
 from control.ha.reporter import Reporter
 from control.model.errors import GatewayError
 from control.model.roster import Fence, Member, Path, Roster
@@ -16,6 +18,7 @@ from control.store.bulletin import Hint
 from control.store.census import Census
 from control.store.configuration import Store
 from control.store.monitor import Registration
+from control.store.pins import Pins
 from control.store.roster import RosterStore
 from control.target.running import RunningTarget
 
@@ -25,7 +28,6 @@ _LOOK_SEC = 0.125
 _LONE_LOOK_SEC = 1
 _LINK_SCAN_SEC = 0.5
 _PROBE_SEC = 0.5
-_CUT_OFF_SEC = 3
 _PORT_IDS_PER_GATEWAY = 256
 
 
@@ -38,14 +40,17 @@ class Agent:
         rosters: RosterStore,
         blocklist: Blocklist,
         census: Census,
+        pins: Pins,
         target: RunningTarget,
     ) -> None:
         self._decider = Decider(name, incarnation)
         self._reporter = Reporter(name, store, census, target)
-        self._last_look = time.monotonic()
+        self.last_look = time.monotonic()
         self._incarnation = incarnation
         self._rosters = rosters
         self._blocklist = blocklist
+        self._pins = pins
+        self._regrouping = Regrouping()
         self._store = store
         self._target = target
         self._woken = asyncio.Event()
@@ -67,9 +72,8 @@ class Agent:
     def report_stopping(self) -> None:
         self._reporter.stopping = True
 
-    def steer_hosts(self, monitor_answered: float) -> None:
-        """Cut off from monitors and OSDs alike, we cannot learn that a peer has taken over, so we assume it."""
-        cut_off = time.monotonic() - max(monitor_answered, self._last_look) > _CUT_OFF_SEC
+    def steer_hosts(self, cut_off: bool) -> None:
+        """Cut off from Ceph, we cannot learn that a peer has taken over, so we assume it."""
         peers = self._decider.peers() if cut_off else []
         self._target.set_detoured(frozenset(nqn for peer in peers for nqn in peer.report.paths))
 
@@ -117,15 +121,21 @@ class Agent:
     async def _step(self) -> None:
         decider = self._decider
         observation = await self._rosters.look()
-        now = self._last_look = time.monotonic()
+        now = self.last_look = time.monotonic()
         if all(member.incarnation != self._incarnation for member in observation.roster.live()):
             raise Fenced
         if now - self._links_scanned > _LINK_SCAN_SEC:
             self._links_scanned = now
             self._reporter.scan_links()
-        decider.observe(observation, self._reporter.local(observation.roster), now)
+        stuck = self._target.stuck()
+        local = self._reporter.local(observation.roster)
+        decider.observe(observation, dataclasses.replace(local, stuck=stuck, regrouping=self._regrouping.causes()), now)
         self._target.assign(decider.assignment())
-        proposal = decider.propose(self._target.draining(), now)
+        draining = self._target.draining()
+        proposal = decider.propose(draining, now)
+        undo, redo = self._regrouping.follow(self._store.state.by_uuid, stuck, draining.uuids, now)
+        if undo or redo:
+            self._in_background("groups", self._regroup, undo, redo)
         self._start_slow_calls()
         self._advertise(observation.roster)
         self._stepped.set()
@@ -140,6 +150,8 @@ class Agent:
         decider = self._decider
         for fence in decider.to_blocklist():
             self._in_background(fence.incarnation, self._fence, fence)
+        if decider.to_retire():
+            self._in_background("monitor", self._reach_monitor)
         for peer in decider.late_peers():
             self._in_background(peer.name, self._probe, peer)
         if decider.mapped < decider.roster.fences_done:
@@ -167,6 +179,19 @@ class Agent:
         await self._blocklist.add(fence)
         self._decider.blocklisted.add(fence.incarnation)
         self.wake()
+
+    async def _reach_monitor(self) -> None:
+        await self._blocklist.until_available()
+        self._decider.monitor_answered = True
+        self.wake()
+
+    async def _regroup(self, undo: Corrections, redo: Corrections) -> None:
+        if not undo:
+            # The balancer makes its own moves again, if it still wants them.
+            for uuid in redo.keys() - await self._pins.read():
+                self._regrouping.forget(uuid)
+                del redo[uuid]
+        await self._store.commit(lambda state: correct(state.by_uuid, undo or redo))
 
     async def _fetch_osdmap(self, fences_done: int) -> None:
         await self._target.call("rbd_wait_for_osdmap")

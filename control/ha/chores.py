@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from control.ha import balance, membership, renames, upstream
 from control.ha.beacon import Beacons
+from control.ha.isolation import is_cut_off
 from control.ha.node import Node
 from control.model.errors import GatewayError
 from control.model.roster import Roster
 from control.model.state import Change
+from control.store.machines import daemon_ports
 from control.store.monitor import is_ceph_unwell
 from control.target.rpc import TargetGone
 
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 _PERIODS_UNTIL_GONE = 10
 _UPSTREAM_SCAN_SEC = 10
 _FENCE_RENEWAL_SEC = 3600
+_CEPH_SILENT_SEC = 2
+_DAEMONS_READ_SEC = 300
 
 
 class Chores:
@@ -30,6 +34,8 @@ class Chores:
         self._down_since: dict[str, float] = {}
         self._upstream_scanned = 0.0
         self._monitor_answered = time.monotonic()
+        self._daemon_ports: dict[str, list[int]] = {}
+        self._daemons_read = -float("inf")
         self._migrated_version = 0
         self._bindings_pruned = False
         self._balanced: object = None
@@ -63,6 +69,9 @@ class Chores:
     async def _follow_monitor(self) -> None:
         await self._node.read_registrations()
         self._monitor_answered = time.monotonic()
+        if self._monitor_answered - self._daemons_read > _DAEMONS_READ_SEC:
+            self._daemons_read = self._monitor_answered
+            self._daemon_ports = await self._node.monitor_threads(daemon_ports, self._node.cluster)
 
     async def _follow_upstream(self) -> None:
         node = self._node
@@ -87,11 +96,16 @@ class Chores:
 
     async def _inspect_target(self) -> None:
         running = self._node.running()
+        await running.find_old_commands()
         await running.collect_timeouts()
         await running.reopen_broken()
 
     async def _steer_hosts(self) -> None:
-        self._node.steer_hosts(self._monitor_answered)
+        def is_ceph_silent() -> bool:
+            return time.monotonic() - max(self._monitor_answered, self._node.roster_answered) > _CEPH_SILENT_SEC
+
+        # Ceph may answer while we look for its machines.
+        self._node.steer_hosts(is_ceph_silent() and await is_cut_off(self._daemon_ports) and is_ceph_silent())
 
     async def _migrate_secrets(self) -> None:
         node = self._node
@@ -128,6 +142,8 @@ class Chores:
         absence = _PERIODS_UNTIL_GONE * settings.rebalance_period_sec
         gone = {name for name, since in self._down_since.items() if now - since > absence}
         state = node.store.state
+        if any(member.stuck for member in roster.live()):
+            return
         if self._balanced == (situation := (state.version, roster.generation, gone)):
             return
         # Pins are written before their move is committed, so these are complete for as long as the version holds.

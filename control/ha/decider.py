@@ -12,11 +12,13 @@ from msgspec.structs import replace
 from control.ha import membership
 from control.ha.liveness import Liveness
 from control.ha.placement import Placement, place
-from control.model.roster import Fence, Member, Observation, Report, Roster
-from control.model.serving import Assignment
+from control.ha.postponed import Postponed, without_called_off_moves
+from control.model.roster import Fence, Member, Observation, Report, Roster, Stuck
+from control.model.serving import Assignment, Draining
 
 _BEATS_BEFORE_HELPING = 8
 _BEATS_BEFORE_OVERDUE = 60
+_BEATS_BETWEEN_PULSES = 12
 # Bounds the size of a request to the target.
 _FENCED_ADDRESSES_PASSED = 256
 
@@ -35,6 +37,9 @@ class Local:
     # By subsystem, the ANA groups in use.
     groups: Mapping[str, Collection[int]] = field(default_factory=dict)
     report: Report = field(default_factory=Report)
+    # The namespaces here that wait for Ceph, and those whose change of group has been called off.
+    stuck: Collection[Stuck] = ()
+    regrouping: Collection[Stuck] = ()
 
 
 def _without_empty(groups: Mapping[str, set[int]]) -> dict[str, set[int]]:
@@ -53,11 +58,18 @@ class Decider:
         self._waited: dict[Hashable, int] = {}
         # By name, the peers that we are waiting for.
         self._waiting_for: dict[str, Hashable] = {}
+        # By subsystem and ANA group: what we own and should not, and of that what we keep since it cannot drain.
+        self._leaving: set[tuple[str, int]] = set()
+        self._kept: Postponed[tuple[str, int]] = Postponed()
+        # Something that cannot drain is of no use to its hosts here, so only a fence will free it.
+        self._must_resign = False
         # The driver's results: incarnations that refuse connections, those that it has blocklisted, and the
         # roster's `fences_done` as it was before the target's clients last fetched the newest OSD map.
         self.refused: set[str] = set()
         self.blocklisted: set[str] = set()
         self.mapped = 0
+        # A monitor has answered since the last proposal.
+        self.monitor_answered = False
 
     @property
     def me(self) -> Member:
@@ -75,23 +87,61 @@ class Decider:
         if changed:
             self._placement = place(self.roster, local.groups)
             self._waiting_for = self._find_waits()
+            self._leaving = {
+                (nqn, group)
+                for nqn, owners in self.roster.owners.items()
+                for group, owner in owners.items()
+                if owner == self.name != self._heir(nqn, group)
+            }
+        self._call_off_stuck_moves(now)
         self._liveness.observe(observation, now)
-        self._waited = self._liveness.waited({*self._waiting_for.values(), *(f.incarnation for f in self._pending())})
+        waits = {*self._waiting_for.values(), *(fence.incarnation for fence in self._pending())}
+        if self._leaving or self._is_asked_to_settle():
+            waits.add(self._next_pulse())
+        self._waited = self._liveness.waited(waits)
         self.refused &= {peer.incarnation for peer in self.late_peers()}
         self.blocklisted &= {fence.incarnation for fence in self._pending()}
+
+    def _heir(self, nqn: str, group: int) -> str | None:
+        return self._placement.get(nqn, {}).get(group)
+
+    def _is_asked_to_settle(self) -> bool:
+        return any(peer.needs > self.me.settled for peer in self.peers())
+
+    def _next_pulse(self) -> Hashable:
+        return self._incarnation, self.me.pulse
+
+    def _call_off_stuck_moves(self, now: float) -> None:
+        stuck: dict[tuple[str, int], list[Stuck]] = {}
+        for each in self._local.stuck:
+            stuck.setdefault((each.nqn, each.group), []).append(each)
+        # A group has no heir once its subsystem is deleted, or while upstream's gateways serve.
+        keepable = {place for place in self._leaving if self._heir(*place)}
+        self._kept.keep_only(keepable)
+        for place in keepable:
+            self._kept.follow(place, stuck.get(place, ()), now)
+        self._must_resign = any(self._is_useless_here(*place) for place in self._leaving & stuck.keys())
+
+    def _is_useless_here(self, nqn: str, group: int) -> bool:
+        heir = self._heir(nqn, group)
+        if heir is None:
+            return self.roster.upstream is not None
+        ours, theirs = self.me.report, self.roster.members[heir].report
+        deserted = nqn in ours.awaited and ours.host_counts.get(nqn) == 0 < theirs.host_counts.get(nqn, 0)
+        return nqn in theirs.paths and (nqn not in ours.paths or deserted)
 
     def _pending(self) -> list[Fence]:
         return [fence for fence in self.roster.fences if not fence.done]
 
     def _find_waits(self) -> dict[str, Hashable]:
-        """What we wait for from each peer. The value changes whenever the peer makes progress."""
+        """What we wait for from each peer. The value changes whenever the peer makes progress or shows life."""
         to_hand_over: dict[str, set[tuple[str, int]]] = {}
         for nqn, groups in self._placement.items():
             for group, heir in groups.items():
                 if heir == self.name:
                     to_hand_over.setdefault(self.roster.owners.get(nqn, {}).get(group, ""), set()).add((nqn, group))
         return {
-            peer.name: (peer.incarnation, peer.settled, frozenset(to_hand_over.get(peer.name, ())))
+            peer.name: (peer.incarnation, peer.pulse, peer.settled, frozenset(to_hand_over.get(peer.name, ())))
             for peer in self.peers()
             if peer.name in to_hand_over or peer.settled < self.me.needs
         }
@@ -125,8 +175,11 @@ class Decider:
         fences_seen = self.mapped >= self.roster.fences_done
         groups = {}
         for nqn, owners in self.roster.owners.items():
-            heirs = self._placement.get(nqn, {})
-            kept = frozenset(group for group, owner in owners.items() if owner == self.name == heirs.get(group))
+            kept = frozenset(
+                group
+                for group, owner in owners.items()
+                if owner == self.name and ((nqn, group) not in self._leaving or (nqn, group) in self._kept)
+            )
             if not fences_seen:
                 # Until our clients have the last fence's OSD map, we keep what we serve and start nothing new.
                 kept &= self._assignment.groups.get(nqn, frozenset())
@@ -146,17 +199,24 @@ class Decider:
         )
         return self._assignment
 
-    def propose(self, draining: Collection[str], now: float) -> Roster | None:
-        """`draining` names the subsystems in which the latest assignment is not yet in force."""
+    def propose(self, draining: Draining, now: float) -> Roster | None:
+        """`draining` is by the latest assignment."""
         roster = self._with_own_news(self._with_ownership(draining), draining)
         for fence in self._pending():
             expired = fence.dead or now >= self._liveness.lease_end(fence.incarnation)
             if expired and fence.incarnation in self.blocklisted:
                 roster = membership.finish_fence(roster, fence.incarnation)
-        for peer in self.peers():
-            if self._has_failed(peer):
-                roster = membership.retire(roster, peer.name, self.name)
+        # A claim ends its target for good, and nobody can take over until a monitor has blocklisted that.
+        if self.monitor_answered:
+            for member in self.to_retire():
+                roster = membership.retire(roster, member.name, self.name)
+        self.monitor_answered = False
         return None if roster is self.roster else roster
+
+    def to_retire(self) -> list[Member]:
+        """Whom we would claim if a monitor answered."""
+        failed = [peer for peer in self.peers() if self._has_failed(peer)]
+        return failed or ([self.me] if self._must_resign else [])
 
     def _has_failed(self, peer: Member) -> bool:
         overdue = peer.name in self._waiting_for and self._waited[self._waiting_for[peer.name]] >= _BEATS_BEFORE_OVERDUE
@@ -164,15 +224,21 @@ class Decider:
         excused = peer.report.starting and not any(peer.name in each.values() for each in self.roster.owners.values())
         return overdue or peer.incarnation in self.refused or self._liveness.is_silent(peer.incarnation, excused)
 
-    def _with_own_news(self, roster: Roster, draining: Collection[str]) -> Roster:
+    def _with_own_news(self, roster: Roster, draining: Draining) -> Roster:
         me, local = self.me, self._local
-        asked = any(peer.needs > me.settled for peer in self.peers())
-        settled = local.version if asked and not draining else me.settled
-        if (settled, local.moved, local.report) == (me.settled, me.needs, me.report):
-            return roster
-        return membership.update(roster, self.name, settled=settled, needs=local.moved, report=local.report)
+        # An image that drains within its group need not hold this up: we own that group until it has drained.
+        settles = self._is_asked_to_settle() and not draining.regrouped
+        pulses = self._waited.get(self._next_pulse(), 0) >= _BEATS_BETWEEN_PULSES
+        news = {
+            "settled": local.version if settles else me.settled,
+            "needs": local.moved,
+            "report": local.report,
+            "stuck": tuple(sorted(self._kept.causes().union(local.regrouping))),
+            "pulse": me.pulse + 1 if pulses else me.pulse,
+        }
+        return roster if replace(me, **news) == me else membership.update(roster, self.name, **news)
 
-    def _with_ownership(self, draining: Collection[str]) -> Roster:
+    def _with_ownership(self, draining: Draining) -> Roster:
         """Hands over what we have drained, and takes what is ours and has no owner."""
         owners = {}
         may_take = not self.roster.fencing()
@@ -181,7 +247,8 @@ class Decider:
             groups = {}
             for group in current.keys() | heirs.keys():
                 owner, heir = current.get(group), heirs.get(group)
-                if (owner == self.name and nqn not in draining) or (owner is None and heir == self.name and may_take):
+                gives = owner == self.name and (nqn, group) not in draining.groups and (nqn, group) not in self._kept
+                if gives or (owner is None and heir == self.name and may_take):
                     owner = heir
                 if owner:
                     groups[group] = owner
@@ -190,8 +257,9 @@ class Decider:
         return self.roster if owners == self.roster.owners else replace(self.roster, owners=owners)
 
     def is_in_place(self) -> bool:
-        """Whether we serve exactly what we should, with nothing left to tell or to hand over."""
-        ours = {nqn: {g for g, heir in heirs.items() if heir == self.name} for nqn, heirs in self._placement.items()}
+        """Whether we serve exactly what we should, with nothing left to tell or to hand over, but what is stuck."""
+        placement = without_called_off_moves(self.roster, self._placement)
+        ours = {nqn: {g for g, heir in heirs.items() if heir == self.name} for nqn, heirs in placement.items()}
         owned = {
             nqn: {g for g, owner in groups.items() if owner == self.name} for nqn, groups in self.roster.owners.items()
         }

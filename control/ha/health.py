@@ -32,6 +32,9 @@ def problems(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Pr
         if member.name == node.name and node.target and (own := node.target.problems()):
             reported = own + [problem for problem in reported if problem.kind == "path"]
         yield from ((member.name, problem) for problem in reported)
+        for each in member.stuck:
+            why = f"It waits for Ceph, so it cannot move, and neither can load balancing group {each.group}"
+            yield member.name, Problem("move", f"{each.nqn}/{each.nsid}", why)
     if roster.upstream is not None:
         yield "", Problem("group", "upstream", "An upstream gateway is running, so ours stand by until the last stops")
     for fence in roster.fences:

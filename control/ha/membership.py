@@ -29,7 +29,7 @@ def retire(roster: Roster, name: str, claimant: str) -> Roster:
         if (kept := {group: owner for group, owner in groups.items() if owner != name})
     }
     report = Report(location=member.report.location, addresses=member.report.addresses)
-    roster = update(roster, name, incarnation="", clients=(), report=report, settled=0, needs=0)
+    roster = update(roster, name, incarnation="", clients=(), report=report, settled=0, needs=0, stuck=())
     return replace(roster, owners=owners, fences=(*roster.fences, fence))
 
 

@@ -116,8 +116,13 @@ class Node:
             raise TargetGone
         return self._incarnation
 
-    def steer_hosts(self, monitor_answered: float) -> None:
-        self._current().agent.steer_hosts(monitor_answered)
+    @property
+    def roster_answered(self) -> float:
+        """When it was last read, by `time.monotonic`."""
+        return self._current().agent.last_look
+
+    def steer_hosts(self, cut_off: bool) -> None:
+        self._current().agent.steer_hosts(cut_off)
 
     def known_groups(self) -> dict[int, str]:
         """Each load balancing group, with its gateway's location."""
@@ -174,7 +179,7 @@ class Node:
             context = Context(self.config, self.store, self.bindings, target.rpc)
             reconciler = Reconciler(context, clients, self.vault, self.key_servers, self.host_name, group_id)
             running = RunningTarget(target, reconciler)
-            agent = Agent(self.name, token, self.store, self.rosters, self.blocklist, self.census, running)
+            agent = Agent(self.name, token, self.store, self.rosters, self.blocklist, self.census, self.pins, running)
             agent.set_registration(self.registrations.get(self.name))
             self._incarnation, self.target_failure = _Incarnation(running, agent), ""
             self.bulletin.readers.append(agent.take_hint)

@@ -46,6 +46,16 @@ class Gap(Struct, frozen=True, array_like=True):
     away: bool = False
 
 
+class Stuck(Struct, frozen=True, array_like=True, order=True):
+    """A namespace whose image waits for Ceph, and so cannot drain."""
+
+    nqn: str
+    # The ANA group in which it was last served.
+    group: int
+    nsid: int
+    uuid: str
+
+
 class Report(Struct, frozen=True):
     """What a running gateway says of itself."""
 
@@ -97,6 +107,10 @@ class Member(Struct, frozen=True):
     settled: int = 0
     # It serves a namespace that moved to it only once every peer's `settled` has reached this version.
     needs: int = 0
+    # Why it has called moves off. It goes on serving their groups, whatever the placement.
+    stuck: tuple[Stuck, ...] = ()
+    # Rises every few seconds while peers wait for it, to show that its control plane runs.
+    pulse: int = 0
 
     @property
     def willing(self) -> bool:

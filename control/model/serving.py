@@ -1,6 +1,6 @@
 """The rule for whether a gateway may serve a namespace."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from control.model.records import Namespace
@@ -52,3 +52,24 @@ class Assignment:
     def allows(self, namespace: Namespace, moves: Moves) -> bool:
         owned = namespace.anagrpid in self.groups.get(namespace.subsystem_nqn, ())
         return owned and moves.version_of(namespace) <= self.cleared
+
+
+@dataclass(frozen=True)
+class Draining:
+    """The images that may still have I/O which the assignment does not allow."""
+
+    uuids: frozenset[str] = frozenset()
+    # The subsystems and ANA groups in which they were last served.
+    groups: frozenset[tuple[str, int]] = frozenset()
+    # Whether the configuration has put one of them in another group since.
+    regrouped: bool = False
+
+    @classmethod
+    def of(cls, last_served: Collection[Namespace], stored: Mapping[str, Namespace]) -> "Draining":
+        """`stored` is by UUID."""
+        pairs = [(old, stored.get(old.uuid.lower(), old)) for old in last_served]
+        return cls(
+            frozenset(old.uuid.lower() for old in last_served),
+            frozenset((old.subsystem_nqn, old.anagrpid) for old in last_served),
+            any(old.subsystem_nqn == new.subsystem_nqn and old.anagrpid != new.anagrpid for old, new in pairs),
+        )

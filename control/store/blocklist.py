@@ -1,9 +1,11 @@
 """Ceph's blocklist, which is the fence."""
 
 import asyncio
+import errno
 
+from control.model.errors import require
 from control.model.roster import UNCONFIRMED_FENCE_SEC, Fence
-from control.store.ceph import Cluster, Threads
+from control.store.ceph import Cluster, Threads, ceph_errors
 
 # A dead process's writes can linger only in the network. A frozen one's can wake up at any time, so its entries
 # are renewed, and outlast a long outage of the whole group.
@@ -16,6 +18,12 @@ class Blocklist:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._threads = Threads("blocklist", 128)
+
+    async def until_available(self) -> None:
+        """Returns when a monitor that is in a quorum has answered."""
+        with ceph_errors("reach a monitor"):
+            status = await self._threads(self._cluster.rados.wait_for_latest_osdmap)
+        require(status == 0, f"No Ceph monitor answers (status {status})", errno.EIO)
 
     async def add(self, fence: Fence) -> None:
         await self._add(fence, _DEAD_SEC if fence.dead else UNCONFIRMED_FENCE_SEC)

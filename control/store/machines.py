@@ -1,4 +1,4 @@
-"""Where Ceph's monitors and managers run, as far as `profile rbd` caps reveal it. Calls block."""
+"""Where Ceph's daemons run, as far as `profile rbd` caps reveal it. Calls block."""
 
 import errno
 import json
@@ -15,6 +15,17 @@ _ADMIN_SOCKET_TIMEOUT_SEC = 5
 def monitor_addresses(cluster: Cluster) -> list[str]:
     monitors = _ask(cluster, "mon dump")["mons"]
     return [address for monitor in monitors for address in _addresses(monitor["public_addrs"])]
+
+
+def daemon_ports(cluster: Cluster) -> dict[str, list[int]]:
+    """By address, where the monitors and the running OSDs listen."""
+    osds = [osd for osd in _ask(cluster, "osd dump")["osds"] if osd["up"]]
+    ports: dict[str, list[int]] = {}
+    for daemon in (*_ask(cluster, "mon dump")["mons"], *osds):
+        for entry in daemon["public_addrs"]["addrvec"][:1]:
+            address, _, port = entry["addr"].rpartition(":")
+            ports.setdefault(address.strip("[]"), []).append(int(port))
+    return ports
 
 
 def monitor_and_manager_hosts(cluster: Cluster) -> set[str]:

@@ -215,7 +215,7 @@ class Namespaces:
     async def _set_access(self, attachment: _Attachment, namespace: Namespace) -> None:
         call, place = self._context.rpc.call, {"nqn": namespace.subsystem_nqn, "nsid": namespace.nsid}
         if attachment.group != namespace.anagrpid:
-            await call("nvmf_subsystem_set_ns_ana_group", anagrpid=namespace.anagrpid, **place)
+            await call("gateway_set_ana_group", anagrpid=namespace.anagrpid, **place)
             attachment.group = namespace.anagrpid
         if attachment.masked != namespace.no_auto_visible:
             await call("nvmf_subsystem_set_ns_visibility", auto_visible=not namespace.no_auto_visible, **place)

@@ -6,8 +6,8 @@ from typing import Any
 
 from control.model.errors import GatewayError
 from control.model.records import Namespace, Socket
-from control.model.roster import Hosts, Path, Problem
-from control.model.serving import Assignment
+from control.model.roster import Hosts, Path, Problem, Stuck
+from control.model.serving import Assignment, Draining
 from control.model.state import Change
 from control.target.connections import Connection
 from control.target.network import Interface
@@ -72,8 +72,15 @@ class RunningTarget:
         """Waits for the changes to served images and ANA states that are under way."""
         await self._reconciler.serving.wait()
 
-    def draining(self) -> frozenset[str]:
+    def draining(self) -> Draining:
         return self._reconciler.serving.draining()
+
+    def stuck(self) -> list[Stuck]:
+        """The served or draining namespaces that wait for Ceph."""
+        return self._reconciler.serving.stuck()
+
+    async def find_old_commands(self) -> None:
+        await self._reconciler.serving.find_old_commands()
 
     def latest_move(self) -> int:
         """The configuration version at which a namespace last changed its ANA group."""

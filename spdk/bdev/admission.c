@@ -127,6 +127,7 @@ static void give_way(struct rbd_io *io)
 
 static void dispatched(struct rbd_io *io, int result)
 {
+    lane_note_returned(io);
     if (spdk_unlikely(room_was_refused(result)) && rbd_changes_data(io->request.operation))
         return await_room(io);
     io->request.result = result;

@@ -123,6 +123,7 @@ static void direct_answered(struct rbd_request *request)
 
 void dispatch(struct rbd_io *io, void (*done)(struct rbd_io *io, int result))
 {
+    lane_note_sent(io);
     io->dispatched = done;
     io->request.done = direct_answered;
     enum reason declined =

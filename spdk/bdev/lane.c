@@ -1,5 +1,7 @@
 #include "bdev/lane.h"
 
+#include "util/clock.h"
+
 static void (*g_on_alarm)(void *reactor); /* its address names the reactors' io_device */
 static pthread_mutex_t g_lanes_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -19,6 +21,47 @@ void lane_note_answer(struct lane *lane)
         SLIST_REMOVE_HEAD(&lane->drains, entry);
         spdk_for_each_channel_continue(drain->iterator, 0);
     }
+}
+
+static void swap_cohorts_if_due(struct sent_commands *sent)
+{
+    if (sent->count[!sent->joining] > 0)
+        return;
+    atomic_store_explicit(&sent->since_ns, sent->count[sent->joining] ? now_ns() : 0, memory_order_relaxed);
+    sent->joining = !sent->joining;
+}
+
+void lane_note_sent(struct rbd_io *io)
+{
+    struct sent_commands *sent = &io->lane->sent;
+
+    io->cohort = sent->joining;
+    sent->count[io->cohort]++;
+    swap_cohorts_if_due(sent);
+}
+
+void lane_note_returned(struct rbd_io *io)
+{
+    struct sent_commands *sent = &io->lane->sent;
+
+    assert(sent->count[io->cohort] > 0);
+    sent->count[io->cohort]--;
+    swap_cohorts_if_due(sent);
+}
+
+bool lanes_have_command_from_before(struct rbd_bdev *rbd, uint64_t time_ns)
+{
+    struct lane *lane;
+    bool found = false;
+
+    pthread_mutex_lock(&g_lanes_lock);
+    LIST_FOREACH (lane, &rbd->lanes, entry) {
+        uint64_t since_ns = atomic_load_explicit(&lane->sent.since_ns, memory_order_relaxed);
+
+        found |= since_ns && since_ns < time_ns;
+    }
+    pthread_mutex_unlock(&g_lanes_lock);
+    return found;
 }
 
 static void drain_lane(struct spdk_io_channel_iter *iterator)

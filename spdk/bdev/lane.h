@@ -27,6 +27,7 @@ struct rbd_io {
     uint64_t change_stamp;
     uint8_t lock_attempts;
     bool piece_refused; /* for want of room */
+    bool cohort; /* in its lane's `sent` */
     struct rbd_request request;
 };
 
@@ -47,6 +48,16 @@ struct drain {
     SLIST_ENTRY(drain) entry;
 };
 
+/*
+ * The commands that the engines have, in two cohorts. New ones join one while the other runs out, and then the two
+ * swap. That shows a command that is stuck without a list of them all.
+ */
+struct sent_commands {
+    uint32_t count[2];
+    bool joining;
+    _Atomic uint64_t since_ns; /* one of them has been out at least since then; 0 if there is none */
+};
+
 struct lane {
     struct rbd_bdev *rbd;
     struct spdk_thread *owner;
@@ -57,6 +68,7 @@ struct lane {
     struct rbd_io_list throttled[DIRECTION_COUNT];
     bool is_throttled;
     struct rbd_io_list awaiting_share;
+    struct sent_commands sent;
     SLIST_HEAD(, drain) drains;
     struct rbd_counters counters;
     LIST_ENTRY(lane) entry, throttled_entry;
@@ -84,3 +96,10 @@ void lanes_visit(struct rbd_bdev *rbd, void (*visit)(struct lane *lane));
 void lanes_wait_until_empty(struct rbd_bdev *rbd, struct drain *drain);
 
 void lane_note_answer(struct lane *lane);
+
+/* As a command goes to the engines, and as it comes back. */
+void lane_note_sent(struct rbd_io *io);
+void lane_note_returned(struct rbd_io *io);
+
+/* App thread. Whether the engines still have a command that they got before then. */
+bool lanes_have_command_from_before(struct rbd_bdev *rbd, uint64_t time_ns);

@@ -79,6 +79,7 @@ struct rbd_bdev {
     void *extension; /* of the application: see serve.h */
 
     struct size_follower size;
+    struct handover *withdrawal; /* serve.c's: the latest, until it ends */
     bool closing;
     struct job close_job;
 

@@ -23,7 +23,7 @@ struct image_params {
     bool auto_resize, grow, faulty;
     struct spdk_json_val *fenced;
     uint64_t per_second[LIMIT_COUNT];
-    uint32_t burst_us;
+    uint32_t burst_us, age_ms;
 };
 
 static const struct spdk_json_object_decoder NAME_ONLY[] = {
@@ -223,6 +223,41 @@ static void rpc_withdraw(struct spdk_jsonrpc_request *request, const struct spdk
         rbd_bdev_withdraw(rbd, request);
 }
 SPDK_RPC_REGISTER("bdev_rbd_withdraw", rpc_withdraw, SPDK_RPC_RUNTIME)
+
+static void rpc_call_off_withdrawal(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    struct rbd_bdev *rbd = decode_image(request, params, NAME_ONLY, 1, &(struct image_params){0});
+
+    if (rbd) {
+        rbd_bdev_call_off_withdrawal(rbd);
+        spdk_jsonrpc_send_bool_response(request, true);
+    }
+}
+SPDK_RPC_REGISTER("bdev_rbd_call_off_withdrawal", rpc_call_off_withdrawal, SPDK_RPC_RUNTIME)
+
+static void rpc_get_stuck(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    static const struct spdk_json_object_decoder decoders[] = {
+        RPC_REQUIRED(struct image_params, age_ms, spdk_json_decode_uint32),
+    };
+    struct image_params p = {0};
+
+    if (!rpc_decode(request, params, decoders, &p))
+        return;
+    uint64_t now = now_ns(), age_ns = (uint64_t)p.age_ms * NS_PER_MS;
+    struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(request);
+
+    spdk_json_write_array_begin(w);
+    for (struct spdk_bdev *bdev = spdk_bdev_first(); bdev && age_ns < now; bdev = spdk_bdev_next(bdev)) {
+        struct rbd_bdev *rbd = rbd_bdev_of(bdev);
+
+        if (rbd && lanes_have_command_from_before(rbd, now - age_ns))
+            spdk_json_write_string(w, bdev->name);
+    }
+    spdk_json_write_array_end(w);
+    spdk_jsonrpc_end_result(request, w);
+}
+SPDK_RPC_REGISTER("bdev_rbd_get_stuck", rpc_get_stuck, SPDK_RPC_RUNTIME)
 
 #define LIMIT_FIELD(limit)                                                                                             \
     {LIMIT_NAMES[limit], offsetof(struct image_params, per_second[limit]), spdk_json_decode_uint64, true}

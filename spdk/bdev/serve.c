@@ -12,6 +12,7 @@ struct handover {
     struct drain drain;
     struct rbd_bdev *rbd;
     struct spdk_json_val *fenced;
+    atomic_bool decided; /* a withdrawal has either begun to release the lock or been called off */
 };
 
 static struct handover *handover_of(struct job *job)
@@ -33,8 +34,13 @@ static struct handover *begin_handover(struct rbd_bdev *rbd, struct spdk_jsonrpc
 
 static void end_handover(struct job *job)
 {
-    job_reply(job);
-    rbd_image_put(&handover_of(job)->rbd->image);
+    struct rbd_bdev *rbd = handover_of(job)->rbd;
+
+    if (rbd->withdrawal == handover_of(job))
+        rbd->withdrawal = NULL;
+    if (job->request)
+        job_reply(job);
+    rbd_image_put(&rbd->image);
     free(handover_of(job));
 }
 
@@ -52,8 +58,11 @@ static int take_over(struct job *job)
     struct rbd_bdev *rbd = handover_of(job)->rbd;
     int rc = rbd_image_take_over(&rbd->image, handover_of(job)->fenced, job);
 
-    if (rc == 0 && g_rbd_bdev_extension)
+    if (rc == 0 && g_rbd_bdev_extension) {
+        /* A withdrawal that was called off has not waited for them. */
+        g_rbd_bdev_extension->await_stores(rbd);
         rc = g_rbd_bdev_extension->load(rbd, job);
+    }
     return rc == 0 && rbd->spec.exclusive ? rbd_image_lock_for_good(&rbd->image, job) : rc;
 }
 
@@ -96,14 +105,16 @@ static int release_lock(struct job *job)
 
     if (g_rbd_bdev_extension)
         g_rbd_bdev_extension->await_stores(rbd);
-    return rbd_image_release_lock(&rbd->image, job);
+    return atomic_exchange(&handover_of(job)->decided, true) ? 0 : rbd_image_release_lock(&rbd->image, job);
 }
 
 static void drained(struct drain *drain)
 {
     struct handover *handover = SPDK_CONTAINEROF(drain, struct handover, drain);
 
-    if (handover->rbd->direct)
+    if (handover->decided)
+        end_handover(&handover->job);
+    else if (handover->rbd->direct)
         direct_when_lock_is_unused(handover->rbd->direct, &handover->job);
     else
         job_start(&handover->job);
@@ -115,7 +126,19 @@ void rbd_bdev_withdraw(struct rbd_bdev *rbd, struct spdk_jsonrpc_request *reques
 
     if (!handover)
         return;
+    rbd->withdrawal = handover;
     stop_serving(rbd);
     handover->drain.done = drained;
     lanes_wait_until_empty(rbd, &handover->drain);
+}
+
+void rbd_bdev_call_off_withdrawal(struct rbd_bdev *rbd)
+{
+    struct handover *handover = rbd->withdrawal;
+
+    if (!handover || atomic_exchange(&handover->decided, true))
+        return;
+    /* Its waits cannot be cut short, so it lingers until they end, and then does nothing. */
+    rpc_fail(handover->job.request, -ECANCELED, "The withdrawal of %s was called off", rbd->spec.name);
+    handover->job.request = NULL;
 }

@@ -98,3 +98,60 @@ static void rpc_set_ana(struct spdk_jsonrpc_request *request, const struct spdk_
     free(p.nqn);
 }
 SPDK_RPC_REGISTER("gateway_set_ana", rpc_set_ana, SPDK_RPC_RUNTIME)
+
+struct regrouping {
+    char *nqn;
+    uint32_t nsid, anagrpid;
+    struct spdk_jsonrpc_request *request;
+    int rc;
+};
+
+static void end_regrouping(struct spdk_nvmf_subsystem *subsystem, void *arg, int status)
+{
+    struct regrouping *p = arg;
+    int rc = p->rc ? p->rc : status;
+
+    if (rc)
+        rpc_fail(p->request, rc, "Cannot put namespace %u in ANA group %u", p->nsid, p->anagrpid);
+    else
+        spdk_jsonrpc_send_bool_response(p->request, true);
+    free(p->nqn);
+    free(p);
+}
+
+static void regroup(struct spdk_nvmf_subsystem *subsystem, void *arg, int status)
+{
+    struct regrouping *p = arg;
+
+    if (status)
+        return end_regrouping(subsystem, p, status);
+    if (spdk_nvmf_subsystem_set_ns_ana_group(subsystem, p->nsid, p->anagrpid))
+        p->rc = -EINVAL;
+    if ((status = spdk_nvmf_subsystem_resume(subsystem, end_regrouping, p)))
+        end_regrouping(subsystem, p, status);
+}
+
+/* This pauses the admin queues only. SPDK's call keeps them paused until the namespace's I/O ends, however stuck. */
+static void rpc_set_ana_group(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    static const struct spdk_json_object_decoder decoders[] = {
+        RPC_REQUIRED(struct regrouping, nqn, spdk_json_decode_string),
+        RPC_REQUIRED(struct regrouping, nsid, spdk_json_decode_uint32),
+        RPC_REQUIRED(struct regrouping, anagrpid, spdk_json_decode_uint32),
+    };
+    struct regrouping *p = rpc_alloc(request, sizeof(*p));
+    struct spdk_nvmf_subsystem *subsystem;
+
+    if (!p)
+        return;
+    *p = (struct regrouping){.request = request};
+    if (!rpc_decode(request, params, decoders, p) || !(subsystem = find_subsystem(request, p->nqn))) {
+        free(p->nqn);
+        free(p);
+        return;
+    }
+    int rc = spdk_nvmf_subsystem_pause(subsystem, 0, regroup, p);
+    if (rc)
+        end_regrouping(subsystem, p, rc);
+}
+SPDK_RPC_REGISTER("gateway_set_ana_group", rpc_set_ana_group, SPDK_RPC_RUNTIME)

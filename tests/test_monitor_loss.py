@@ -1,0 +1,62 @@
+"""Without monitors nobody can be fenced, so the gateways keep what they serve."""
+
+import time
+
+import pytest
+from support.nvme import Ana
+from support.roster import incarnations
+from support.writer import Writer
+
+pytestmark = pytest.mark.long
+
+OBJECT_BLOCKS = (4 << 20) // 512
+
+
+@pytest.mark.lab(gateways=2, osds=3)
+def test_a_stall_of_the_monitor_and_the_rosters_osd_takes_no_path_away(lab):
+    def osds_of(name):
+        return lab.ceph_json("osd", "map", lab.pool, name)["acting"]
+
+    export = lab.export(size=256 << 20)
+    with lab.image(export.image, read_only=True) as image:
+        prefix = image.block_name_prefix()
+    stalled = osds_of("nvmeof.gateways")[0]
+    lba = OBJECT_BLOCKS * next(n for n in range(64) if stalled not in osds_of(f"{prefix}.{n:016x}"))
+    host = lab.connect(export)
+    for _ in range(3):
+        host.write(export.nsid, lba, b"x" * 512)
+    lab.osd(stalled, "pause")
+    lab.mon("pause")
+    end = time.monotonic() + 8
+    while time.monotonic() < end:
+        assert host.ana_states()[export.nsid] == Ana.OPTIMIZED
+    lab.mon("resume")
+    lab.osd(stalled, "resume")
+    host.write(export.nsid, lba, b"y" * 512)
+
+
+@pytest.mark.lab(gateways=2)
+def test_a_gateway_that_stalls_without_monitors_goes_on_afterwards(lab, wait_for):
+    first, second = lab.gateways
+    export = lab.export(anagrpid=1)
+    lab.owner(export, among=[first])
+    before = incarnations(lab)
+    with Writer(lab.multipath(export), export.nsid) as writer:
+        lab.mon("pause")
+        first.pause()
+        # A peer would have claimed it after 2 s.
+        end = time.monotonic() + 3
+        while time.monotonic() < end:
+            assert incarnations(lab) == before
+        first.resume()
+        writer.progress()
+        assert writer.longest_stall_s < 6
+        lab.mon("resume")
+        writer.progress()
+        assert incarnations(lab) == before
+
+        # One that has really gone is claimed once a monitor is back.
+        lab.mon("pause")
+        first.kill()
+        lab.mon("resume")
+        lab.owner(export, among=[second])
