@@ -25,6 +25,8 @@ async def run(config: Config) -> None:
     logs.configure(config.logs, node.name)
     await node.store.open()
     await node.bindings.open()
+    # Before our entry in the service map replaces that of an upstream gateway with our name.
+    await node.upstream.find_machines((await node.rosters.look()).roster)
     await node.monitor_threads(node.cluster.register_service, node.name)
     stop = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):

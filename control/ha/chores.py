@@ -6,14 +6,12 @@ import time
 from collections.abc import Awaitable, Callable
 
 import rados
-from msgspec.structs import replace
 
 from control.ha import balance, membership, renames, upstream
 from control.ha.beacon import Beacons
 from control.ha.isolation import is_cut_off
 from control.ha.node import Node
 from control.model.errors import GatewayError
-from control.model.roster import Roster
 from control.model.state import Change
 from control.store.machines import daemon_ports
 from control.store.monitor import is_ceph_unwell
@@ -24,6 +22,7 @@ log = logging.getLogger(__name__)
 _PERIODS_UNTIL_GONE = 10
 _UPSTREAM_SCAN_SEC = 10
 _FENCE_RENEWAL_SEC = 3600
+_FORGET_SEC = 7
 _CEPH_SILENT_SEC = 2
 _DAEMONS_READ_SEC = 300
 
@@ -53,6 +52,7 @@ class Chores:
                 (self._migrate_secrets, 2),
                 (self._follow_renames, 2),
                 (self._renew_fences, _FENCE_RENEWAL_SEC),
+                (self._forget_removed_gateways, _FORGET_SEC),
                 (self._rebalance, settings.rebalance_period_sec),
             ):
                 if period_sec:
@@ -80,19 +80,25 @@ class Chores:
             await node.store.fresh()
         if not self._leads():
             return
-        if await node.is_beside_upstream():
-            clients: set[str] = set()
-            if node.roster.upstream is not None and time.monotonic() - self._upstream_scanned > _UPSTREAM_SCAN_SEC:
-                # Now, since a frozen gateway's watches will have expired by the time that it must be fenced.
-                clients = await upstream.find_clients(node.store.state, node.bindings, node.images)
-                self._upstream_scanned = time.monotonic()
-            await node.rosters.amend(lambda r: membership.yield_to_upstream(r, upstream.without_ours(clients, r)))
-        elif node.roster.upstream is not None:
-            last = await upstream.find_clients(await node.store.fresh(), node.bindings, node.images)
-            await node.rosters.amend(
-                lambda r: membership.succeed_upstream(r, upstream.without_ours(last, r), node.name)
-            )
-            self._upstream_scanned = 0
+        if not await node.is_beside_upstream():
+            if node.roster.upstream is not None:
+                last = await self._call_upstream_clients()
+                await node.rosters.amend(
+                    lambda r: membership.succeed_upstream(r, upstream.with_answers(r, last), node.name)
+                )
+                node.upstream.machines.clear()
+            return
+        answers: dict[str, bool] = {}
+        if node.roster.upstream is not None and time.monotonic() - self._upstream_scanned > _UPSTREAM_SCAN_SEC:
+            # Now, since a frozen gateway's watches will have expired by the time that it must be fenced.
+            answers = await self._call_upstream_clients()
+            self._upstream_scanned = time.monotonic()
+        await node.rosters.amend(lambda r: membership.yield_to_upstream(r, upstream.with_answers(r, answers)))
+
+    async def _call_upstream_clients(self) -> dict[str, bool]:
+        node = self._node
+        await node.upstream.find_machines(node.roster)
+        return await node.roll_call.take(node.upstream.machines, await node.store.fresh(), node.running())
 
     async def _inspect_target(self) -> None:
         running = self._node.running()
@@ -138,7 +144,6 @@ class Chores:
         }
         if not self._leads() or roster.upstream is not None or roster.fencing() or not node.restored:
             return
-        await self._forget_removed_gateways()
         absence = _PERIODS_UNTIL_GONE * settings.rebalance_period_sec
         gone = {name for name, since in self._down_since.items() if now - since > absence}
         state = node.store.state
@@ -158,19 +163,15 @@ class Chores:
             await node.store.commit(lambda newest: change if newest.version == state.version else Change())
 
     async def _forget_removed_gateways(self) -> None:
-        registrations = self._node.registrations
+        roster, registrations = self._node.roster, self._node.registrations
+        if not (self._leads() and self._node.restored and registrations):
+            return
+        if roster.fencing() or roster.upstream is not None:
+            return
         # The monitor drops a deleted gateway's entry within seconds, once a peer sends beacons.
         registered = {name for name, entry in registrations.items() if entry.availability != "DELETING"}
-        removed = self._down_since.keys() - registered if registrations else set()
-
-        def forget(roster: Roster) -> Roster:
-            kept = {
-                name: member for name, member in roster.members.items() if member.incarnation or name not in removed
-            }
-            return replace(roster, members=kept)
-
-        if removed:
-            await self._node.rosters.amend(forget)
+        if removed := {name for name, member in roster.members.items() if not member.incarnation} - registered:
+            await self._node.rosters.amend(lambda newest: membership.forget(newest, removed))
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], period_sec: float) -> None:

@@ -1,13 +1,13 @@
 """Changes to the roster's members, as pure functions."""
 
 import errno
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from control.model.errors import GatewayError
-from control.model.roster import UNCONFIRMED_FENCE_SEC, Fence, Member, Report, Roster
+from control.model.roster import UNCONFIRMED_FENCE_SEC, Fence, Member, Report, Roster, machine_of
 
 # Enough for the addresses whose image locks may still be unbroken; librbd breaks older ones itself, slowly.
 _DEAD_FENCES_KEPT = 8
@@ -22,7 +22,7 @@ def retire(roster: Roster, name: str, claimant: str) -> Roster:
     member = roster.members[name]
     if not member.incarnation:
         return roster
-    fence = Fence(member.incarnation, member.clients, claimant, member.seat)
+    fence = Fence(member.incarnation, member.clients, claimant, member.seat, gateway=name)
     owners = {
         nqn: kept
         for nqn, groups in roster.owners.items()
@@ -52,11 +52,31 @@ def age_fences(roster: Roster, now: int) -> Roster:
     for fence in roster.fences:
         if fence.dead or not fence.done:
             fences.append(fence)
+        elif _has_rebooted(fence, roster):
+            fences.append(replace(fence, dead=True))
         elif not fence.renewed_since:
             fences.append(replace(fence, renewed_since=now))
         elif now < fence.renewed_since + UNCONFIRMED_FENCE_SEC:
             fences.append(fence)
     return replace(roster, fences=tuple(fences))
+
+
+def _has_rebooted(fence: Fence, roster: Roster) -> bool:
+    """Whether its gateway has since run at the same address in Ceph's network, after another boot."""
+    member = roster.members.get(fence.gateway)
+    if member is None or member.seat.partition(" ")[0] == fence.seat.partition(" ")[0]:
+        return False
+    return all(machine_of(client) == machine_of(member.manager) for client in fence.clients)
+
+
+def forget(roster: Roster, removed: Collection[str]) -> Roster:
+    """Drops gateways that the operator has removed, and stops renewing their fences."""
+    gone = {name for name, member in roster.members.items() if name in removed and not member.incarnation}
+    return replace(
+        roster,
+        members={name: member for name, member in roster.members.items() if name not in gone},
+        fences=tuple(replace(f, dead=True) if f.done and f.gateway in gone else f for f in roster.fences),
+    )
 
 
 def join(roster: Roster, newcomer: Member, registered: Mapping[str, int], most: int) -> Roster:
@@ -91,12 +111,12 @@ def _choose_group_id(roster: Roster, newcomer: Member, registered: Mapping[str, 
 
 
 def yield_to_upstream(roster: Roster, clients: set[str]) -> Roster:
-    return replace(roster, upstream=tuple(sorted(clients.union(roster.upstream or ()))))
+    return replace(roster, upstream=tuple(sorted(clients)))
 
 
 def succeed_upstream(roster: Roster, clients: set[str], claimant: str) -> Roster:
     """Takes over from the last upstream gateway, and fences it, since nobody else will."""
     if roster.upstream is None:
         return roster
-    fence = Fence(f"upstream-{roster.generation}", tuple(sorted(clients.union(roster.upstream))), claimant)
+    fence = Fence(f"upstream-{roster.generation}", tuple(sorted(clients)), claimant)
     return replace(roster, upstream=None, fences=(*roster.fences, fence))

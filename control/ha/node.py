@@ -77,7 +77,8 @@ class Node:
         self.pins = Pins(self.cluster)
         self.census = Census(self.cluster)
         self.blocklist = Blocklist(self.cluster)
-        self._upstream = upstream.Detector(self.cluster, self.store.object, self.name)
+        self.upstream = upstream.Detector(self.cluster, self.store.object, self.name)
+        self.roll_call = upstream.RollCall(self.bindings, self.images)
         self.key_servers = KeyServers(config.kmip)
         self.registrations: dict[str, Registration] = {}
         self._incarnation: _Incarnation | None = None
@@ -131,11 +132,12 @@ class Node:
 
     async def read_registrations(self) -> None:
         self.registrations = await self.monitor_threads(read_registrations, self.cluster)
+        self.upstream.follow(self.registrations, self.roster)
         if self._incarnation:
             self._incarnation.agent.set_registration(self.registrations.get(self.name))
 
     async def is_beside_upstream(self) -> bool:
-        return await self._upstream.is_present(self.registrations, self.roster)
+        return await self.upstream.is_present(self.registrations, self.roster)
 
     async def serve(self) -> None:
         """Keeps a target running. Raises only if the first one cannot start, or another gateway has our name."""
@@ -219,7 +221,7 @@ class Node:
 
         def join(roster: Roster) -> Roster:
             roster = membership.join(roster, me, registered, settings.max_gws_in_grp)
-            return membership.yield_to_upstream(roster, set()) if beside_upstream else roster
+            return membership.yield_to_upstream(roster, set(roster.upstream or ())) if beside_upstream else roster
 
         return (await self.rosters.amend(join)).members[self.name].group_id
 

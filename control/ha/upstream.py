@@ -5,14 +5,16 @@ import contextlib
 from collections.abc import Mapping
 
 from control.model.errors import GatewayError
-from control.model.roster import Roster
+from control.model.roster import Roster, machine_of
 from control.model.state import State
 from control.store.bindings import Bindings
 from control.store.ceph import Cluster, OmapObject, Threads, service_name
 from control.store.images import Images
 from control.store.monitor import Registration, read_unmarked_services
+from control.target.running import RunningTarget
 
 _SCANS_AT_ONCE = 8
+_STUCK_IMAGE_SEC = 10
 
 
 class Detector:
@@ -21,12 +23,24 @@ class Detector:
         self._state_object = state_object
         self._our_name = our_name
         self._threads = Threads("services", 2)
+        self._availability: dict[str, str] = {}
+        # The gateways that have announced a start to the monitor, under a name that none of ours was running under.
+        self._starting: set[str] = set()
+        # The addresses from which upstream's gateways have used Ceph.
+        self.machines: set[str] = set()
+
+    def follow(self, registrations: Mapping[str, Registration], roster: Roster) -> None:
+        """Only a beacon turns an entry back to CREATED, and ours send none before they have joined the roster."""
+        before, self._availability = self._availability, {name: r.availability for name, r in registrations.items()}
+        created = {name for name, availability in self._availability.items() if availability == "CREATED"}
+        self._starting |= {name for name in created if before.get(name) in ("AVAILABLE", "UNAVAILABLE")}
+        self._starting &= created - {member.name for member in roster.live()}
 
     async def is_present(self, registrations: Mapping[str, Registration], roster: Roster) -> bool:
         """An upstream gateway watches the state object before the monitor lets it serve. But anybody can watch it."""
         if any(registration.upstream for registration in registrations.values()):
             return True
-        return await self._is_watched(registrations) and await self._ceph_lists_another(registrations, roster)
+        return await self._is_watched(registrations) and bool(self._starting or await self.find_machines(roster))
 
     async def _is_watched(self, registrations: Mapping[str, Registration]) -> bool:
         loop = asyncio.get_running_loop()
@@ -39,31 +53,61 @@ class Detector:
             return "UNAVAILABLE" not in availability and self._our_name not in registrations
         return count > 0
 
-    async def _ceph_lists_another(self, registrations: Mapping[str, Registration], roster: Roster) -> bool:
-        """Whether the group has a gateway that is not one of ours, in the monitor's map or in the service map."""
-        running = {member.name for member in roster.live()}
-        # One of ours that is down counts too: upstream's may be starting under its name.
-        if registrations.keys() - running - {self._our_name}:
-            return True
+    async def find_machines(self, roster: Roster) -> set[str]:
+        """Those of the upstream gateways that the service map lists now. They are added to `machines`."""
         services = await self._threads(read_unmarked_services, self._cluster)
         # Our first release does not mark its entries.
-        running = {service_name(name) for name in running}
-        return bool(without_ours({address for name, address in services.items() if name not in running}, roster))
+        running = {service_name(member.name) for member in roster.live()}
+        clients = without_ours({address for name, address in services.items() if name not in running}, roster)
+        found = {machine_of(address) for address in clients}
+        self.machines |= found
+        return found
 
 
-async def find_clients(state: State, bindings: Bindings, images: Images) -> set[str]:
-    """The Ceph clients that have one of the group's images open for writing."""
-    pending = list(state.by_uuid.values())
-    found: set[str] = set()
+class RollCall:
+    """Finds the clients that an upstream gateway has left behind.
 
-    async def scan() -> None:
-        while pending:
+    Ceph does not say which of a machine's clients are a gateway's. But one that has closed its images has no write
+    under way, and one that still answers when the gateway has gone is some other program's.
+    """
+
+    def __init__(self, bindings: Bindings, images: Images) -> None:
+        self._bindings = bindings
+        self._images = images
+        self._threads = Threads("watchers", 128)
+        # By UUID. A call that waits for Ceph is left behind, and not made again until it has ended.
+        self._calls: dict[str, asyncio.Task[None]] = {}
+
+    async def take(self, machines: set[str], state: State, target: RunningTarget) -> dict[str, bool]:
+        """The clients on these machines that have one of the group's images open for writing, and if each answers."""
+        self._calls = {uuid: call for uuid, call in self._calls.items() if not call.done()}
+        pending = [uuid for uuid in state.by_uuid if machines and uuid not in self._calls]
+        answers: dict[str, bool] = {}
+
+        async def call(uuid: str) -> None:
             with contextlib.suppress(GatewayError):
-                image = await bindings.image_of(pending.pop())
-                found.update(await images.threads(images.watchers, image))
+                image = await self._bindings.image_of(state.by_uuid[uuid])
+                watchers = await self._threads(self._images.watchers, image)
+                new = {n: each for n, each in watchers.items() if machine_of(each) in machines and each not in answers}
+                silent = await target.find_silent_watchers(image) if new else set()
+                answers.update({address: number not in silent for number, address in new.items()})
 
-    await asyncio.gather(*(scan() for _ in range(_SCANS_AT_ONCE)))
-    return found
+        async def scan() -> None:
+            while pending:
+                uuid = pending.pop()
+                self._calls[uuid] = asyncio.create_task(call(uuid))
+                await asyncio.wait([self._calls[uuid]], timeout=_STUCK_IMAGE_SEC)
+
+        await asyncio.gather(*(scan() for _ in range(_SCANS_AT_ONCE)))
+        # A target that ended meanwhile has left some uncalled, and fails this too.
+        await target.call("spdk_get_version")
+        return answers
+
+
+def with_answers(roster: Roster, answers: Mapping[str, bool]) -> set[str]:
+    """Upstream's clients: those that were silent when they were last called."""
+    called = dict.fromkeys(roster.upstream or (), False) | dict(answers)
+    return without_ours({address for address, answered in called.items() if not answered}, roster)
 
 
 def without_ours(clients: set[str], roster: Roster) -> set[str]:

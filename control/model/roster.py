@@ -1,5 +1,7 @@
 """The group's shared record of its gateways: who is alive, who owns what, and who is fenced."""
 
+import re
+
 from msgspec import Struct, field
 
 from control.model.records import Socket
@@ -20,6 +22,12 @@ Hosts = dict[str, frozenset[str]]
 def controller_ids(group_id: int) -> range:
     """Upstream's ranges, so that a host can be connected to both kinds of gateway."""
     return range((group_id - 1) * _CONTROLLER_IDS_PER_GATEWAY + 1, group_id * _CONTROLLER_IDS_PER_GATEWAY + 1)
+
+
+def machine_of(client: str) -> str:
+    """The IP address in a Ceph client's, such as `[v2:192.0.2.1:0/7]` or `[2001:db8::1]:0/7`."""
+    found = re.search(r"(\[[0-9a-f:.]+\]|[0-9.]+):\d+/", client)
+    return found[1] if found else client
 
 
 class Path(Struct, frozen=True, array_like=True, order=True):
@@ -132,6 +140,8 @@ class Fence(Struct, frozen=True):
     done: bool = False
     # The Unix time of its entries' first renewal. The first release drops this, which only prolongs them.
     renewed_since: int = 0
+    # The name of its member. The first release drops this too.
+    gateway: str = ""
 
 
 class Roster(Struct, frozen=True):
@@ -142,7 +152,7 @@ class Roster(Struct, frozen=True):
     owners: dict[str, dict[int, str]] = field(default_factory=dict)
     fences: tuple[Fence, ...] = ()
     fences_done: int = 0
-    # While upstream gateways run in the group: the Ceph clients that were seen to have its images open.
+    # While upstream gateways run in the group: their Ceph clients that have died or frozen with an image open.
     upstream: tuple[str, ...] | None = None
 
     def live(self) -> list[Member]:

@@ -217,9 +217,10 @@ class Images:
                 for option in handle.config_list()
             )
 
-    def watchers(self, image: Image) -> set[str]:
+    def watchers(self, image: Image) -> dict[int, str]:
+        """Their addresses, by their client IDs."""
         with self._open(image, "list the watchers of", read_only=True) as handle:
-            return {watcher["addr"] for watcher in handle.watchers_list()}
+            return {watcher["id"]: watcher["addr"] for watcher in handle.watchers_list()}
 
     def set_auto_resize(self, image: Image, enabled: bool) -> None:
         """Upstream's target reads this flag from the image."""

@@ -34,6 +34,7 @@ class Reconciler:
         group_id: int,
     ) -> None:
         self.context = context
+        self.clients = clients
         self.jobs = context.jobs
         self.serving = Serving(context)
         self.namespaces = Namespaces(context, clients, self.serving, key_servers)

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from control.model.errors import GatewayError
-from control.model.records import Namespace, Socket
 from control.model.roster import Hosts, Path, Problem, Stuck
+from control.model.records import Image, Namespace, Socket
 from control.model.serving import Assignment, Draining
 from control.model.state import Change
 from control.target.connections import Connection
 from control.target.network import Interface
 from control.target.process import Target
 from control.target.reconciler import Reconciler
+
+_WATCHER_TIMEOUT_MS = 2000
 
 
 class RunningTarget:
@@ -62,6 +64,18 @@ class RunningTarget:
 
     async def reopen_broken(self) -> None:
         await self._reconciler.namespaces.reopen_broken()
+
+    async def find_silent_watchers(self, image: Image) -> set[int]:
+        """The IDs of the Ceph clients that watch its header and do not answer."""
+        silent = await self._rpc.call(
+            "rbd_find_silent_watchers",
+            cluster_name=self._reconciler.clients.all[0].name,
+            pool_id=image.id.pool_id,
+            namespace_name=image.id.namespace,
+            object=f"{image.spec.name}.rbd" if image.id.format_1 else f"rbd_header.{image.id.id}",
+            timeout_ms=_WATCHER_TIMEOUT_MS,
+        )
+        return set(silent)
 
     # What to serve
 
