@@ -58,5 +58,6 @@ def test_a_gateway_that_stalls_without_monitors_goes_on_afterwards(lab, wait_for
         # One that has really gone is claimed once a monitor is back.
         lab.mon("pause")
         first.kill()
+        wait_for(lambda: any("no Ceph monitor" in each.reason for each in second.api.get_status().problems))
         lab.mon("resume")
         lab.owner(export, among=[second])

@@ -54,7 +54,8 @@ def test_an_upstream_gateway_that_the_monitor_does_not_know_is_found_in_the_serv
 def test_the_swap_blocklists_upstreams_target_and_no_other_client_of_its_images(lab, wait_for):
     upstream = lab.add_gateway(upstream=True)
     export = lab.export(wait=False)
-    (nonce,) = (each.nonce for each in upstream.raw.get_subsystems().subsystems[0].namespaces)
+    with lab.image(export.image, read_only=True) as image:
+        (nonce,) = {watcher["addr"] for watcher in image.watchers_list()}
     command = ["nsenter", f"--net={upstream.netns}", sys.executable, "-c", BYSTANDER, export.image]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as on_its_machine,

@@ -89,6 +89,7 @@ def test_a_drain_moves_what_it_can_names_the_rest_and_finishes_later(lab):
     assert not held_up(lab)
 
 
+@pytest.mark.long
 def test_a_change_of_group_is_undone_and_made_again_later(lab):
     first, second = lab.gateways
     cold = ColdPool(lab)
@@ -181,3 +182,24 @@ def test_a_withdrawal_that_is_called_off_leaves_the_lock_alone(lab):
     assert lab.gateway.spdk("bdev_rbd_get_stuck", age_ms=0) == []
     with lab.image(export.image, read_only=True) as image:
         assert image.list_lockers()
+
+
+@pytest.mark.long
+@pytest.mark.lab(gateways=1)
+def test_a_gateway_of_the_first_release_waits_for_a_move_that_is_called_off(lab):
+    first, old = lab.gateway, lab.add_gateway(release="46e3a42")
+    cold = ColdPool(lab)
+    stuck, host = cold.export(anagrpid=1)
+    beside, apart = lab.export(nqn=stuck.nqn, anagrpid=1), lab.export(anagrpid=1)
+    before = incarnations(lab)
+    cold.set_active(False)
+    with Writer(lab.multipath(beside), beside.nsid) as writer:
+        write = begin_write(host, stuck)
+        assert first.raw.drain_gateway(drain=True).status == errno.ETIMEDOUT
+        lab.owner(apart, among=[old])
+        keep_writing(OVERDUE_S, writer)
+        cold.set_active(True)
+        write.result(60).check()
+        lab.owner(beside, among=[old])
+    assert writer.longest_stall_s < 3
+    assert incarnations(lab) == before

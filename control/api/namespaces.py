@@ -160,13 +160,15 @@ async def namespace_change_load_balancing_group(
     outcome = await commit_ownership_change(
         node, lambda state: rules.update(state, scope.nqn, request.nsid, anagrpid=request.anagrpid)
     )
-    stuck = [each for member in node.roster.live() for each in member.stuck]
-    for each in stuck + (node.target.stuck() if node.target else []):
-        require(
-            each.uuid != namespace.uuid.lower() or each.group == request.anagrpid,
-            f"Namespace {request.nsid} waits for Ceph, so it stays in group {each.group} until it can move",
-            errno.ETIMEDOUT,
-        )
+    # The gateway that serves it puts it back if it cannot drain. If that is this one, it may be about to.
+    stuck = {each.uuid: each.group for each in node.target.stuck()} if node.target else {}
+    key = namespace.uuid.lower()
+    group = stuck.get(key, node.store.state.by_uuid.get(key, namespace).anagrpid)
+    require(
+        group == request.anagrpid,
+        f"Namespace {request.nsid} is in group {group}: it waits for Ceph and will move later, or was moved again",
+        errno.ETIMEDOUT,
+    )
     return outcome
 
 

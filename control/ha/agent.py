@@ -58,6 +58,7 @@ class Agent:
         self._background: dict[Hashable, asyncio.Task[None]] = {}
         self._links_scanned = 0.0
         self._advertised = -1
+        self.unclaimed: list[Member] = []
         target.on_change(self.wake)
 
     def wake(self) -> None:
@@ -150,7 +151,8 @@ class Agent:
         decider = self._decider
         for fence in decider.to_blocklist():
             self._in_background(fence.incarnation, self._fence, fence)
-        if decider.to_retire():
+        self.unclaimed = decider.to_retire()
+        if self.unclaimed:
             self._in_background("monitor", self._reach_monitor)
         for peer in decider.late_peers():
             self._in_background(peer.name, self._probe, peer)
@@ -186,12 +188,14 @@ class Agent:
         self.wake()
 
     async def _regroup(self, undo: Corrections, redo: Corrections) -> None:
-        if not undo:
-            # The balancer makes its own moves again, if it still wants them.
-            for uuid in redo.keys() - await self._pins.read():
-                self._regrouping.forget(uuid)
-                del redo[uuid]
-        await self._store.commit(lambda state: correct(state.by_uuid, undo or redo))
+        if undo:
+            self._regrouping.note_undone(undo, await self._store.commit(lambda state: correct(state.by_uuid, undo)))
+            return
+        # The balancer makes its own moves again, if it still wants them.
+        for uuid in redo.keys() - await self._pins.read():
+            self._regrouping.forget(uuid)
+            del redo[uuid]
+        await self._store.commit(lambda state: correct(state.by_uuid, redo))
 
     async def _fetch_osdmap(self, fences_done: int) -> None:
         await self._target.call("rbd_wait_for_osdmap")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from control.ha import membership
-from control.ha.liveness import Liveness
+from control.ha.liveness import PULSE_BEATS, Liveness
 from control.ha.placement import Placement, place
 from control.ha.postponed import Postponed, without_called_off_moves
 from control.model.roster import Fence, Member, Observation, Report, Roster, Stuck
@@ -18,7 +18,8 @@ from control.model.serving import Assignment, Draining
 
 _BEATS_BEFORE_HELPING = 8
 _BEATS_BEFORE_OVERDUE = 60
-_BEATS_BETWEEN_PULSES = 12
+# Linux closes a connection on which a command is stuck, and opens another 10 s later.
+_HOST_RETURN_SEC = 15
 # Bounds the size of a request to the target.
 _FENCED_ADDRESSES_PASSED = 256
 
@@ -61,6 +62,8 @@ class Decider:
         # By subsystem and ANA group: what we own and should not, and of that what we keep since it cannot drain.
         self._leaving: set[tuple[str, int]] = set()
         self._kept: Postponed[tuple[str, int]] = Postponed()
+        # Since when some of those have had a host that is connected to the heir and not to us.
+        self._deserted: dict[tuple[str, int], float] = {}
         # Something that cannot drain is of no use to its hosts here, so only a fence will free it.
         self._must_resign = False
         # The driver's results: incarnations that refuse connections, those that it has blocklisted, and the
@@ -116,19 +119,32 @@ class Decider:
         for each in self._local.stuck:
             stuck.setdefault((each.nqn, each.group), []).append(each)
         # A group has no heir once its subsystem is deleted, or while upstream's gateways serve.
-        keepable = {place for place in self._leaving if self._heir(*place)}
+        keepable = {key for key in self._leaving if self._heir(*key)}
         self._kept.keep_only(keepable)
-        for place in keepable:
-            self._kept.follow(place, stuck.get(place, ()), now)
-        self._must_resign = any(self._is_useless_here(*place) for place in self._leaving & stuck.keys())
+        for key in keepable:
+            self._kept.follow(key, stuck.get(key, ()), now)
+        held = self._leaving & stuck.keys()
+        self._deserted = {key: self._deserted.get(key, now) for key in held if self._lacks_hosts(*key)}
+        self._must_resign = any(self._cannot_serve(*key) for key in held) or any(
+            now - since > _HOST_RETURN_SEC for since in self._deserted.values()
+        )
 
-    def _is_useless_here(self, nqn: str, group: int) -> bool:
+    def _cannot_serve(self, nqn: str, group: int) -> bool:
+        """Whereas another gateway can."""
         heir = self._heir(nqn, group)
         if heir is None:
             return self.roster.upstream is not None
+        return nqn not in self.me.report.paths and nqn in self.roster.members[heir].report.paths
+
+    def _lacks_hosts(self, nqn: str, group: int) -> bool:
+        """Whereas the heir has them."""
+        heir = self._heir(nqn, group)
+        if heir is None:
+            return False
         ours, theirs = self.me.report, self.roster.members[heir].report
-        deserted = nqn in ours.awaited and ours.host_counts.get(nqn) == 0 < theirs.host_counts.get(nqn, 0)
-        return nqn in theirs.paths and (nqn not in ours.paths or deserted)
+        if self.roster.has_first_release():
+            return nqn in ours.awaited and ours.host_counts.get(nqn) == 0 < theirs.host_counts.get(nqn, 0)
+        return ours.gap(nqn, group).lasting and not theirs.gap(nqn, group).missing
 
     def _pending(self) -> list[Fence]:
         return [fence for fence in self.roster.fences if not fence.done]
@@ -228,9 +244,13 @@ class Decider:
         me, local = self.me, self._local
         # An image that drains within its group need not hold this up: we own that group until it has drained.
         settles = self._is_asked_to_settle() and not draining.regrouped
-        pulses = self._waited.get(self._next_pulse(), 0) >= _BEATS_BETWEEN_PULSES
+        pulses = self._waited.get(self._next_pulse(), 0) >= PULSE_BEATS
+        settled = local.version if settles else me.settled
+        if pulses and settled == me.settled and self.roster.has_first_release():
+            # The first release knows no pulse, but takes any change of this for progress. Claiming less is safe.
+            settled -= 1
         news = {
-            "settled": local.version if settles else me.settled,
+            "settled": settled,
             "needs": local.moved,
             "report": local.report,
             "stuck": tuple(sorted(self._kept.causes().union(local.regrouping))),

@@ -35,6 +35,8 @@ def problems(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Pr
         for each in member.stuck:
             why = f"It waits for Ceph, so it cannot move, and neither can load balancing group {each.group}"
             yield member.name, Problem("move", f"{each.nqn}/{each.nsid}", why)
+    for member in node.unclaimed():
+        yield member.name, Problem("gateway", member.name, "It has failed, but no Ceph monitor answers to fence it")
     if roster.upstream is not None:
         yield "", Problem("group", "upstream", "An upstream gateway is running, so ours stand by until the last stops")
     for fence in roster.fences:

@@ -7,6 +7,8 @@ from control.model.roster import Observation
 
 BEAT_SEC = 0.25
 LEASE_SEC = 1.2
+# How often a control plane that keeps its peers waiting shows that it runs.
+PULSE_BEATS = 12
 
 # Allows for clocks that run at slightly different rates.
 _LEASE_MARGIN = 1.02

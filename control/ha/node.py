@@ -122,6 +122,10 @@ class Node:
         """When it was last read, by `time.monotonic`."""
         return self._current().agent.last_look
 
+    def unclaimed(self) -> list[Member]:
+        """The gateways that are to be fenced as soon as a Ceph monitor answers."""
+        return self._incarnation.agent.unclaimed if self._incarnation else []
+
     def steer_hosts(self, cut_off: bool) -> None:
         self._current().agent.steer_hosts(cut_off)
 

@@ -55,6 +55,9 @@ def without_called_off_moves(roster: Roster, placement: Placement) -> Placement:
     result = {nqn: dict(heirs) for nqn, heirs in placement.items()}
     for member in roster.live():
         for each in member.stuck:
-            if each.group in result.get(each.nqn, ()) and roster.owners.get(each.nqn, {}).get(each.group) == member.name:
+            if (
+                each.group in result.get(each.nqn, ())
+                and roster.owners.get(each.nqn, {}).get(each.group) == member.name
+            ):
                 result[each.nqn][each.group] = member.name
     return result

@@ -42,7 +42,6 @@ class Regrouping:
                 continue
             namespace = stored.get(uuid)
             if namespace and namespace.subsystem_nqn == each.nqn and namespace.anagrpid != each.group:
-                self._undone[uuid] = each.group, namespace.anagrpid
                 undo[uuid] = namespace.anagrpid, each.group
         for uuid, (origin, goal) in list(self._undone.items()):
             self._postponed.follow(uuid, [by_uuid[uuid]] if uuid in by_uuid else [], now)
@@ -54,6 +53,13 @@ class Regrouping:
                 del self._undone[uuid]
         self._postponed.keep_only(self._undone)
         return undo, redo
+
+    def note_undone(self, undo: Corrections, committed: Change) -> None:
+        """Only what we have put back ourselves is moved again: anybody else's change stands."""
+        for namespace in committed.put:
+            assert isinstance(namespace, Namespace)
+            goal, origin = undo[namespace.uuid.lower()]
+            self._undone[namespace.uuid.lower()] = origin, goal
 
     def forget(self, uuid: str) -> None:
         """The change of group is not to be made again."""

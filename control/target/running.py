@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from control.model.errors import GatewayError
-from control.model.roster import Hosts, Path, Problem, Stuck
 from control.model.records import Image, Namespace, Socket
+from control.model.roster import Hosts, Path, Problem, Stuck
 from control.model.serving import Assignment, Draining
 from control.model.state import Change
 from control.target.connections import Connection

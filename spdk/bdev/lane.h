@@ -27,7 +27,7 @@ struct rbd_io {
     uint64_t change_stamp;
     uint8_t lock_attempts;
     bool piece_refused; /* for want of room */
-    bool cohort; /* in its lane's `sent` */
+    bool cohort;        /* in its lane's `sent` */
     struct rbd_request request;
 };
 

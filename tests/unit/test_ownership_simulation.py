@@ -13,7 +13,7 @@ from control.ha import liveness, membership, postponed
 from control.ha.decider import Decider, Fenced, Local
 from control.ha.regrouping import Regrouping, correct
 from control.model.records import Namespace, Socket
-from control.model.roster import Member, Observation, Path, Report, Roster, Stuck
+from control.model.roster import ANY_GROUP, INCARNATION_PREFIX, Gap, Member, Observation, Path, Report, Roster, Stuck
 from control.model.serving import Assignment, Draining, Moves
 from control.model.state import Change
 
@@ -127,13 +127,14 @@ class Gateway:
     def __init__(self, world, index):
         self.world, self.name = world, f"gw{index}"
         self.off_until = self.target_paused_until = self.control_paused_until = self.cut_until = 0.0
-        self.subsystems, self.retiring = SUBSYSTEMS, False
+        self.subsystems, self.retiring, self.lacks_a_host_until = SUBSYSTEMS, False, 0.0
         self.target = None
         world.spawn(self.live())
 
     def live(self):
         for number in itertools.count():
-            self.target = Target(self, f"{self.name}.{number}")
+            # Its peers take the fourth for one of the first release.
+            self.target = Target(self, f"{'' if self.name == 'gw3' else INCARNATION_PREFIX}{self.name}.{number}")
             self.world.targets.append(self.target)
             yield from self.target.control()
             self.target.alive = False
@@ -207,7 +208,9 @@ class Target:
         homes = {member.group_id for member in observation.roster.live()}
         groups = {nqn: homes | {n.anagrpid for n in self.namespaces() if n.subsystem_nqn == nqn} for nqn in SUBSYSTEMS}
         paths = {nqn: (Path(Socket(self.gateway.name, 4420), False),) for nqn in self.gateway.subsystems}
-        report = Report(paths=paths, retiring=self.gateway.retiring, starting=world.now < self.ready_at)
+        lacking = world.now < self.gateway.lacks_a_host_until
+        gaps = {nqn: {ANY_GROUP: Gap(1, lasting=True)} for nqn in paths if lacking}
+        report = Report(paths=paths, gaps=gaps, retiring=self.gateway.retiring, starting=world.now < self.ready_at)
         stuck, stored = self.stuck(), world.history[self.version]
         local = Local(self.version, self.moves.latest, groups, report, stuck, self.regrouping.causes())
         decider.observe(observation, local, world.now)
@@ -226,7 +229,7 @@ class Target:
         draining = Draining.of([self.served[uuid] for uuid in self.withdrawing], stored)
         undo, redo = self.regrouping.follow(stored, stuck, draining.uuids, world.now)
         if undo or redo:
-            self.in_background("groups", self.call_configuration(lambda: self.commit(undo or redo)))
+            self.in_background("groups", self.call_configuration(lambda: self.commit(undo, redo)))
         return decider.propose(draining, world.now)
 
     def stuck(self):
@@ -243,10 +246,12 @@ class Target:
                 found.append(Stuck(namespace.subsystem_nqn, namespace.anagrpid, namespace.nsid, uuid))
         return found
 
-    def commit(self, corrections):
+    def commit(self, undo, redo):
         history = self.world.history
-        if change := correct(history[-1], corrections):
+        if change := correct(history[-1], undo or redo):
             history.append(history[-1] | {each.uuid: each for each in change.put})
+        if undo:
+            self.regrouping.note_undone(undo, change)
 
     def takes_io(self, uuid):
         return self.alive and uuid in self.served and uuid not in self.withdrawing
@@ -399,7 +404,16 @@ def no_drain_of_the_group_that_an_image_has_left(patch):
 
 
 @pytest.mark.parametrize(
-    "sabotage", [no_lease_wait, no_blocklist, no_map_wait, no_wait_for_peers_after_a_move, no_drain, no_drain_before_settling, no_drain_of_the_group_that_an_image_has_left,]
+    "sabotage",
+    [
+        no_lease_wait,
+        no_blocklist,
+        no_map_wait,
+        no_wait_for_peers_after_a_move,
+        no_drain,
+        no_drain_before_settling,
+        pytest.param(no_drain_of_the_group_that_an_image_has_left, marks=pytest.mark.long),
+    ],
 )
 def test_the_simulation_notices_a_missing_protection(sabotage, monkeypatch):
     sabotage(monkeypatch)
@@ -507,7 +521,24 @@ def pause_without_monitors(calm):
     calm.end()
 
 
-def lose_hosts_beside_stuck_images(calm):
+def reconnect_a_host_beside_stuck_images(calm):
+    calm.world.stall_images(4, 20)
+    calm.gateway.lacks_a_host_until = calm.world.now + 10
+    calm.run(20)
+    calm.end()
+
+
+def lose_a_host_beside_stuck_images(calm):
+    if calm.world.roster.has_first_release():
+        return
+    calm.world.stall_images(4, 60)
+    calm.gateway.lacks_a_host_until = calm.world.now + 60
+    calm.world.run(22)
+    if any(calm.gateway.target.takes_io(uuid) for uuid in calm.world.history[-1]):
+        raise Violation("hosts wait for a gateway that they do not reach")
+
+
+def lose_listeners_beside_stuck_images(calm):
     calm.world.stall_images(4, 30)
     calm.gateway.subsystems = ()
     calm.world.run(8)
@@ -534,17 +565,19 @@ def test_a_gateway_whose_control_plane_hangs_in_a_move_is_fenced():
         change_groups_beside_stuck_images,
         drain_beside_images_that_keep_stalling,
         pause_without_monitors,
-        lose_hosts_beside_stuck_images,
+        reconnect_a_host_beside_stuck_images,
+        lose_a_host_beside_stuck_images,
+        lose_listeners_beside_stuck_images,
     ],
 )
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 300), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [[*range(4), 26], pytest.param(range(4, 300), marks=pytest.mark.long)])
 def test_a_sick_ceph_has_no_healthy_gateway_fenced_and_keeps_no_namespace_unserved(story, seeds):
     for seed in seeds:
         story(Calm(seed))
 
 
 def no_pulse(patch):
-    patch.setattr(decider_module, "_BEATS_BETWEEN_PULSES", 1000)
+    patch.setattr(decider_module, "PULSE_BEATS", 1000)
 
 
 def no_calling_off(patch):
@@ -552,7 +585,7 @@ def no_calling_off(patch):
 
 
 def no_undoing(patch):
-    patch.setattr(Target, "commit", lambda self, corrections: None)
+    patch.setattr(Target, "commit", lambda self, undo, redo: None)
 
 
 def no_back_off(patch):
@@ -564,7 +597,11 @@ def no_monitor_needed_for_a_claim(patch):
 
 
 def no_resigning(patch):
-    patch.setattr(Decider, "_is_useless_here", lambda self, nqn, group: False)
+    patch.setattr(Decider, "_must_resign", property(lambda self: False, lambda self, _: None), False)
+
+
+def no_wait_for_a_host(patch):
+    patch.setattr(decider_module, "_HOST_RETURN_SEC", 0)
 
 
 @pytest.mark.parametrize(
@@ -575,7 +612,9 @@ def no_resigning(patch):
         (no_undoing, change_groups_beside_stuck_images, "hosts wait"),
         (no_back_off, drain_beside_images_that_keep_stalling, "hosts wait"),
         (no_monitor_needed_for_a_claim, pause_without_monitors, "fenced"),
-        (no_resigning, lose_hosts_beside_stuck_images, "hosts wait"),
+        (no_resigning, lose_listeners_beside_stuck_images, "hosts wait"),
+        (no_resigning, lose_a_host_beside_stuck_images, "hosts wait"),
+        (no_wait_for_a_host, reconnect_a_host_beside_stuck_images, "fenced"),
     ],
 )
 def test_the_simulation_notices_needless_harm(sabotage, story, harm, monkeypatch):
