@@ -1,5 +1,6 @@
 """A full pool or cluster can be read and emptied, whatever happens to a gateway. Writes wait for room."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import threading
@@ -165,7 +166,7 @@ def test_a_deallocation_on_a_clone_frees_what_it_can_and_waits_for_the_rest(lab)
 
 
 @long
-@pytest.mark.parametrize("kind", ["clone", "data_pool", "journal", "cache"])
+@pytest.mark.parametrize("kind", ["clone", "data_pool", "late_journal"])
 def test_no_write_fails_or_is_lost_while_the_pool_fills_and_empties(lab, kind):
     size, pool, background = 16 * MIB, lab.pool, b"p" if kind == "clone" else b"\0"
     name = make_clone(lab, size) if kind == "clone" else "disk"
@@ -176,8 +177,6 @@ def test_no_write_fails_or_is_lost_while_the_pool_fills_and_empties(lab, kind):
         create_image(lab, name, size, data_pool=pool)
     else:
         create_image(lab, name, size)
-        setting = ("feature", "enable", name, "journaling"), ("config", "image", "set", name, "rbd_cache", "true")
-        lab.rbd(*setting[kind == "cache"])
     disk = Disk(lab, name, {"timeout_s": 120})
     model, stop, failures = bytearray(background * size), threading.Event(), []
 
@@ -193,6 +192,9 @@ def test_no_write_fails_or_is_lost_while_the_pool_fills_and_empties(lab, kind):
     for writer in writers:
         writer.start()
     try:
+        if kind == "late_journal":
+            wait_for(lambda: disk.path.fallbacks.get("first_write"), "the lock to be taken for direct writes")
+            lab.rbd("feature", "enable", name, "journaling")
         with full(lab, pool):
             wait_for(lambda: disk.path.waiting, "writes to wait")
     finally:
@@ -202,3 +204,32 @@ def test_no_write_fails_or_is_lost_while_the_pool_fills_and_empties(lab, kind):
     assert not failures and not any(writer.is_alive() for writer in writers)
     assert lab.image_bytes(name) == model
     assert_object_map_is_right(lab, name)
+
+
+@long
+@pytest.mark.parametrize("kind", ["plain", "journal", "late_journal", "cache"])
+def test_a_write_that_librbd_has_when_the_pool_fills_lands_once_there_is_room(lab, kind):
+    create_image(lab, "disk")
+    if kind == "journal":
+        lab.rbd("feature", "enable", "disk", "journaling")
+    if kind == "cache":
+        lab.rbd("config", "image", "set", "disk", "rbd_cache", "true")
+    disk = Disk(lab, "disk")
+    if kind == "late_journal":
+        disk.write_until_direct(OLD, 0)
+        lab.rbd("feature", "enable", "disk", "journaling")
+        with lab.image("disk", read_only=True) as image:
+            wait_for(lambda: len(list(image.watchers_list())) == 3, "the gateway to open the image again")
+    disk.write(0, OLD)
+    with contextlib.ExitStack() as stack:
+        disk.gateway.cut_ceph()
+        write = disk.start_write(OBJECT, NEW)
+        stack.enter_context(full(lab, unaware=[disk.gateway]))
+        disk.gateway.heal()
+        disk.gateway.spdk("rbd_wait_for_osdmap")
+        if kind == "plain":
+            wait_for(lambda: disk.path.waiting, "the write to come back to admission")
+        assert not concurrent.futures.wait([write], timeout=2).done
+    assert write.result(30).status == 0
+    disk.write(2 * OBJECT, NEW)
+    assert lab.image_bytes("disk")[: 3 * OBJECT : OBJECT] == b"onn"

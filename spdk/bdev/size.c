@@ -18,7 +18,12 @@ static void adopt_size(struct rbd_bdev *rbd, const struct job *job, bool grow)
 
 static int read_changed_size(struct job *job)
 {
-    return rbd_image_read_size(&SPDK_CONTAINEROF(job, struct rbd_bdev, size.job)->image, job);
+    struct rbd_image *image = &SPDK_CONTAINEROF(job, struct rbd_bdev, size.job)->image;
+    int rc = rbd_image_read_size(image, job);
+
+    if (rc == 0)
+        rbd_image_follow_features(image);
+    return rc;
 }
 
 static void changed_size_read(struct job *job)

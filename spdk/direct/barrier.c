@@ -81,7 +81,7 @@ static void check_batch(struct rbd_request_queue *batch, uint64_t round)
         if (barrier->checked_round != round && !grant_is_void(direct)) {
             uint64_t newest = barrier->newest_snapshot;
 
-            if (has_snapshot_after(direct->image->handle, newest))
+            if (has_snapshot_after(direct->image->io_handle, newest))
                 direct_disturb(direct, GATE_GRANT_VOIDED);
             barrier->checked_round = round;
         }

@@ -54,6 +54,7 @@ struct direct_signals {
 /* lock.c's, which its jobs share with librados's thread. */
 struct direct_lock {
     struct header_listener listener;
+    rbd_image_t handle; /* that last took it by hand; for the keeper's jobs */
     bool exclusive;
     atomic_bool by_hand; /* librbd no longer takes or gives up the lock by itself */
     atomic_bool acquiring;

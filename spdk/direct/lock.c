@@ -4,6 +4,7 @@
 
 #include "direct/barrier.h"
 #include "rbd/fenced.h"
+#include "rbd/handover.h"
 
 /* Lets the requests that waited for the lock reach librbd, so that two writers take turns and both get on. */
 #define SHORTEST_HOLD_US 10000
@@ -70,9 +71,10 @@ int lock_acquire(struct direct_image *direct)
 
     if (rc < 0)
         return rc;
+    direct->lock.handle = rbd_image_lock_holder(direct->image);
     direct->lock.by_hand = true;
     direct->lock.acquiring = true;
-    rc = exit_if_fenced(rbd_lock_acquire(direct->image->handle, RBD_LOCK_MODE_EXCLUSIVE_TRANSIENT));
+    rc = exit_if_fenced(rbd_lock_acquire(direct->lock.handle, RBD_LOCK_MODE_EXCLUSIVE_TRANSIENT));
     direct->lock.acquiring = false;
     return rc == -EINVAL ? 0 : rc; /* the feature has been disabled, so no lock is needed */
 }
@@ -80,14 +82,14 @@ int lock_acquire(struct direct_image *direct)
 void lock_yield(struct direct_image *direct)
 {
     usleep(SHORTEST_HOLD_US);
-    exit_if_fenced(rbd_lock_release(direct->image->handle));
+    exit_if_fenced(rbd_lock_release(rbd_image_lock_holder(direct->image)));
 }
 
 static bool holds_lock(const struct direct_image *direct)
 {
     int owner = 0;
 
-    return exit_if_fenced(rbd_is_exclusive_lock_owner(direct->image->handle, &owner)) == 0 && owner;
+    return exit_if_fenced(rbd_is_exclusive_lock_owner(direct->image->io_handle, &owner)) == 0 && owner;
 }
 
 /* librbd calls itself the owner while it is handing the lock over. Releasing waits for that to end. */
@@ -95,7 +97,7 @@ static bool take_lock_over_from_librbd(struct direct_image *direct)
 {
     if (!holds_lock(direct) || lock_acquire(direct) < 0)
         return false;
-    exit_if_fenced(rbd_lock_release(direct->image->handle));
+    exit_if_fenced(rbd_lock_release(rbd_image_lock_holder(direct->image)));
     return lock_acquire(direct) == 0;
 }
 
@@ -110,7 +112,7 @@ static struct snap_context *read_snap_context(const struct rbd_image *image)
 
 struct write_grant *lock_make_grant(struct direct_image *direct)
 {
-    bool librbd_decides = !direct->lock.by_hand && !direct->lock.exclusive;
+    bool librbd_decides = direct->lock.handle != direct->image->io_handle && !direct->lock.exclusive;
 
     if (!barrier_prepare() || (librbd_decides && !take_lock_over_from_librbd(direct)))
         return NULL;

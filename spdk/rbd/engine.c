@@ -166,13 +166,13 @@ static int read_into_scratch(struct rbd_request *request, uint64_t offset, rbd_c
     progress->scratch = (struct iovec){malloc(request->length), request->length};
     if (!progress->scratch.iov_base)
         return -ENOMEM;
-    return rbd_aio_read(progress->image->handle, offset, request->length, progress->scratch.iov_base, completion);
+    return rbd_aio_read(progress->image->io_handle, offset, request->length, progress->scratch.iov_base, completion);
 }
 
 static int call_librbd(struct rbd_request *request, rbd_completion_t completion)
 {
     struct progress *progress = progress_of(request);
-    rbd_image_t image = progress->image->handle;
+    rbd_image_t image = progress->image->io_handle;
     struct rbd_buffers data = request->data, expected = request->expected;
     uint64_t offset = request->offset;
 

@@ -49,8 +49,9 @@ int rbd_image_lock_for_good(struct rbd_image *image, struct job *job)
 
     if (rc == 0 && !(features & RBD_FEATURE_EXCLUSIVE_LOCK))
         return job_fail(job, -EOPNOTSUPP, "Image %s lacks the exclusive-lock feature", image->spec.rbd_name);
+    image->locked_for_good = true;
     if (rc == 0)
-        rc = exit_if_fenced(rbd_lock_acquire(image->handle, RBD_LOCK_MODE_EXCLUSIVE));
+        rc = exit_if_fenced(rbd_lock_acquire(image->io_handle, RBD_LOCK_MODE_EXCLUSIVE));
     /* EROFS is how librbd reports a holder that refuses. */
     return rc < 0 ? job_fail(job, rc == -EROFS ? -EBUSY : rc, "Cannot lock image %s", image->spec.rbd_name) : 0;
 }
@@ -66,9 +67,18 @@ int rbd_image_take_over(struct rbd_image *image, struct spdk_json_val *fenced, s
     return 0;
 }
 
+rbd_image_t rbd_image_lock_holder(struct rbd_image *image)
+{
+    rbd_image_t holder = image->io_handle;
+
+    if (holder != image->handle)
+        exit_if_fenced(rbd_lock_release(image->handle));
+    return holder;
+}
+
 int rbd_image_release_lock(struct rbd_image *image, struct job *job)
 {
-    int rc = exit_if_fenced(rbd_lock_release(image->handle));
+    int rc = exit_if_fenced(rbd_lock_release(rbd_image_lock_holder(image)));
 
     /* EINVAL: the image has no lock, or we do not hold it. ENOENT: it is gone. */
     if (rc < 0 && rc != -EINVAL && rc != -ENOENT)

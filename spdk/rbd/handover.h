@@ -12,3 +12,6 @@ int rbd_image_take_over(struct rbd_image *image, struct spdk_json_val *fenced, s
 int rbd_image_lock_for_good(struct rbd_image *image, struct job *job);
 
 int rbd_image_release_lock(struct rbd_image *image, struct job *job);
+
+/* Blocks; not while direct writes are under way. The handle to take or release the lock with. No other keeps it. */
+rbd_image_t rbd_image_lock_holder(struct rbd_image *image);

@@ -40,17 +40,19 @@ struct rbd_image {
     char id[64]; /* empty in the old format */
     char header_object[80];
     uint64_t stripe_unit, update_watch;
-    bool cache_forced; /* by the pool's or the image's metadata, which beat the client's options */
-    bool is_clone;     /* or was, when it was opened */
-    bool full_try;     /* librbd's calls never wait for room: those that need some fail with ENOSPC or EDQUOT */
+    bool cache_forced;                    /* by the pool's or the image's metadata, which beat the client's options */
+    bool is_clone;                        /* or was, when it was opened */
     const struct ceph_fullness *fullness; /* of its data pool; NULL if that cannot be known */
     struct header_watch *watch;
     struct presence *presence;
 
     /* Any thread. */
+    _Atomic(rbd_image_t)
+        io_handle;        /* for I/O and the lock: `handle`, unless rbd_image_follow_features() made another */
+    atomic_bool full_try; /* that one never waits for room: a change that needs some fails with ENOSPC or EDQUOT */
     _Atomic uint64_t size_bytes;
     pthread_mutex_t size_lock; /* for the jobs that read it, so that the latest size is stored last */
-    atomic_bool gone;
+    atomic_bool gone, locked_for_good;
     atomic_uint users;
 
     /* App thread. */

@@ -114,23 +114,33 @@ static void find_id(struct rbd_image *image)
         memcpy(image->id, id, length);
 }
 
-static int open_in_librbd(struct rbd_image *image, bool full_try, struct job *job)
+static int open_librbd_handle(const struct rbd_image *image, bool full_try, rbd_image_t *handle)
 {
-    const struct rbd_image_spec *spec = &image->spec;
-    int rc;
+    rados_ioctx_t pool;
+    int rc = rados_ioctx_create2(image->client->rados, rados_ioctx_get_id(image->pool), &pool);
 
-    /* librbd takes a copy of the pool's handle, with its flags. */
-    if (!full_try)
-        rados_unset_pool_full_try(image->pool);
+    if (rc < 0)
+        return rc;
+    rados_ioctx_set_namespace(pool, image->spec.namespace_name);
+    if (full_try)
+        rados_set_pool_full_try(pool);
     /* Also for a read-only namespace: an image that is opened read-only never learns of a resize or a flatten. */
     if (image->id[0])
-        rc = rbd_open_by_id(image->pool, image->id, &image->handle, NULL);
+        rc = rbd_open_by_id(pool, image->id, handle, NULL);
     else
-        rc = rbd_open(image->pool, spec->rbd_name, &image->handle, NULL);
-    rados_set_pool_full_try(image->pool);
-    image->full_try = full_try;
+        rc = rbd_open(pool, image->spec.rbd_name, handle, NULL);
+    rados_ioctx_destroy(pool); /* librbd has made its own copy */
+    return rc;
+}
+
+static int open_in_librbd(struct rbd_image *image, bool full_try, struct job *job)
+{
+    int rc = open_librbd_handle(image, full_try, &image->handle);
+
     if (rc < 0)
-        return job_fail(job, rc, "Cannot open image %s/%s", spec->pool_name, spec->rbd_name);
+        return job_fail(job, rc, "Cannot open image %s/%s", image->spec.pool_name, image->spec.rbd_name);
+    image->io_handle = image->handle;
+    image->full_try = full_try;
     if ((rc = check_caches(image, job)) < 0)
         rbd_close(image->handle);
     return rc;
@@ -205,11 +215,26 @@ int rbd_image_read_size(struct rbd_image *image, struct job *job)
     return 0;
 }
 
+void rbd_image_follow_features(struct rbd_image *image)
+{
+    rbd_image_t handle;
+
+    /* librbd does not support a journal on an encrypted image, and the passphrases are gone. */
+    if (!image->full_try || image->spec.encryption.count || image->locked_for_good || survives_refusals(image))
+        return;
+    if (exit_if_fenced(open_librbd_handle(image, false, &handle)) == 0) {
+        image->full_try = false;
+        image->io_handle = handle;
+    }
+}
+
 void rbd_image_close(struct rbd_image *image)
 {
     if (image->update_watch != NO_UPDATE_WATCH)
         rbd_update_unwatch(image->handle, image->update_watch);
     header_watch_destroy(image);
+    if (image->io_handle != image->handle)
+        rbd_close(image->io_handle);
     rbd_close(image->handle);
     presence_destroy(image);
     rados_ioctx_destroy(image->pool);

@@ -13,7 +13,7 @@ def is_full(lab, pool):
 
 
 @contextlib.contextmanager
-def full(lab, pool=None, cause="quota"):
+def full(lab, pool=None, cause="quota", unaware=()):
     """A quota needs a pool that holds something. Ceph takes some seconds to notice either cause, and its end."""
     pool = pool or lab.pool
     # Each setting, its value for a full pool, and its default. An OSD goes by the highest of the three ratios.
@@ -26,7 +26,8 @@ def full(lab, pool=None, cause="quota"):
     try:
         wait_for(lambda: is_full(lab, pool), "the pool to be full", timeout_s=60, interval_s=0.3)
         for gateway in lab.gateways:
-            gateway.spdk("rbd_wait_for_osdmap")
+            if gateway not in unaware:
+                gateway.spdk("rbd_wait_for_osdmap")
         yield
     finally:
         for setting, _, default in reversed(settings):
