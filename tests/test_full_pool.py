@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import itertools
+import struct
 import threading
 
 import pytest
@@ -19,7 +20,7 @@ from support.direct import (
     start_held_write,
 )
 from support.full import full
-from support.nvme import Status
+from support.nvme import Command, Io, Status
 from support.roster import incarnations
 from support.waiting import wait_for
 from test_reservations import BIG_KEY, WRITE_EXCLUSIVE, reserve
@@ -42,6 +43,17 @@ def waiting_write(disk, offset, data=NEW):
     write = disk.start_write(offset, data)
     wait_for(lambda: disk.path.waiting > before, "the write to wait")
     return write
+
+
+@contextlib.contextmanager
+def filled_behind(lab, disk, start):
+    """The pool fills while the command that `start` sends is on its way to the OSD."""
+    disk.gateway.cut_ceph()
+    command = start()
+    with full(lab, unaware=[disk.gateway]):
+        disk.gateway.heal()
+        disk.gateway.spdk("rbd_wait_for_osdmap")
+        yield command
 
 
 def test_reads_and_deallocations_pass_the_writes_that_wait(lab):
@@ -221,15 +233,45 @@ def test_a_write_that_librbd_has_when_the_pool_fills_lands_once_there_is_room(la
         with lab.image("disk", read_only=True) as image:
             wait_for(lambda: len(list(image.watchers_list())) == 3, "the gateway to open the image again")
     disk.write(0, OLD)
-    with contextlib.ExitStack() as stack:
-        disk.gateway.cut_ceph()
-        write = disk.start_write(OBJECT, NEW)
-        stack.enter_context(full(lab, unaware=[disk.gateway]))
-        disk.gateway.heal()
-        disk.gateway.spdk("rbd_wait_for_osdmap")
+    with filled_behind(lab, disk, lambda: disk.start_write(OBJECT, NEW)) as write:
         if kind == "plain":
             wait_for(lambda: disk.path.waiting, "the write to come back to admission")
         assert not concurrent.futures.wait([write], timeout=2).done
     assert write.result(30).status == 0
     disk.write(2 * OBJECT, NEW)
     assert lab.image_bytes("disk")[: 3 * OBJECT : OBJECT] == b"onn"
+
+
+@long
+def test_a_copy_that_is_refused_half_way_does_not_read_its_own_writes(lab):
+    disk = Disk(lab, create_image(lab, "disk"))
+    source = OBJECT // BLOCK - 2
+    disk.write(source * BLOCK, OLD + NEW)
+    one_range = struct.pack("<8xQH14x", source, 1)
+    copy = Command(Io.COPY, disk.nsid, (source + 1, 0, 0), one_range)
+    with filled_behind(lab, disk, lambda: disk.host.submit(copy)) as command:
+        wait_for(lambda: disk.path.waiting, "the copy to come back to admission")
+        assert disk.read(source * BLOCK, 3 * BLOCK) == OLD + OLD + ZEROS
+    assert command.result(30).status == 0
+    assert disk.read(source * BLOCK, 3 * BLOCK) == OLD + OLD + NEW
+
+
+@long
+def test_what_other_clients_ask_of_the_lock_owner_ends_and_harms_no_data(lab):
+    disk = Disk(lab, make_clone(lab, 4 * MIB))
+    lab.rbd("snap", "create", "clone@old")
+    disk.write_until_direct(NEW, 0)
+    expected = NEW + b"p" * (4 * MIB - BLOCK)
+    with full(lab), lab.rados.open_ioctx(lab.pool) as ioctx:
+        ioctx.set_osdmap_full_try()
+        lab.rbd("snap", "rm", "--no-progress", "clone@old")
+        with rbd.Image(ioctx, "clone") as image:
+            with pytest.raises(rbd.DiskQuotaExceeded):
+                image.flatten()
+            image.create_snap("new")
+            image.resize(64 * MIB)
+    disk.write(OBJECT, OLD)
+    lab.rbd("object-map", "rebuild", "--no-progress", "clone@new")  # There was no room for it.
+    with lab.image("clone", snapshot="new", read_only=True) as snapshot:
+        assert snapshot.read(0, 4 * MIB) == expected
+    assert disk.read(0, MIB) == expected[:OBJECT] + OLD + expected[OBJECT + BLOCK : MIB]

@@ -47,7 +47,7 @@ _HELP = {
     "bdev_write_seconds_total": "The sum of all writes' latencies",
     "bdev_ios_total": "Requests by the path that they took to Ceph",
     "bdev_fallbacks_total": "Requests that took librbd instead of the direct path, by reason",
-    "bdev_failures_total": "Commands that were refused or failed, and writes that were resent, by reason",
+    "bdev_failures_total": "Commands that failed, and writes that were resent or waited for room, by reason",
     "bdev_waits_total": "Commands that waited for their share of buffers or memory, by reason",
     "osd_connection_events_total": "Direct connections to OSDs that were lost or not made, by reason",
     "queue_memory_bytes": "The memory that there is for hosts' queues, and how much of it is set aside",

@@ -61,6 +61,8 @@ static void finish(struct rbd_io *io, int result)
 {
     assert(io->lane->owner == spdk_get_thread());
     order_leave(&io->lane->rbd->admission.order, &io->claim);
+    if (spdk_unlikely(io->request.copied != NULL))
+        free(io->request.copied);
     lane_note_answer(io->lane);
     command_answer(io, result);
 }
@@ -128,7 +130,7 @@ static void give_way(struct rbd_io *io)
 static void dispatched(struct rbd_io *io, int result)
 {
     lane_note_returned(io);
-    if (spdk_unlikely(room_was_refused(result)) && rbd_changes_data(io->request.operation))
+    if (spdk_unlikely(rbd_found_no_room(result)) && rbd_changes_data(io->request.operation))
         return await_room(io);
     io->request.result = result;
     if (spdk_likely(is_proven(io)))

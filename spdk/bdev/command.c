@@ -87,6 +87,7 @@ void command_parse(struct rbd_io *io)
     request->length = bdev_io->u.bdev.num_blocks * bdev_io->bdev->blocklen;
     request->home = io->lane->reactor->mailbox;
     request->declined = REASON_NONE;
+    request->copied = NULL;
     request->resent = request->voided_by_map = request->needs_lease = request->needs_presence = false;
 
     struct range whole = {request->offset, request->offset + request->length}, none = {0};

@@ -24,7 +24,7 @@ static void librbd_done(struct rbd_request *request)
     if (io->lane->direct && rbd_changes_data(request->operation))
         direct_after_change(io->lane->direct, request, io->change_stamp);
     /* On a clone, one piece may need room while the next would make some. */
-    if (request->operation == RBD_ZERO && room_was_refused(request->result)) {
+    if (request->operation == RBD_ZERO && rbd_found_no_room(request->result)) {
         io->piece_refused = true;
         request->result = 0;
     }
@@ -66,10 +66,12 @@ static void submit_to_librbd(struct rbd_request *request)
 {
     struct rbd_io *io = io_of(request);
     struct rbd_bdev *rbd = io->lane->rbd;
+    bool withdrawn = request->result < 0 || !rbd->admission.serving;
 
-    if (spdk_unlikely(request->result < 0 || !rbd->admission.serving)) {
+    /* The pool may have filled while it waited for its share. */
+    if (spdk_unlikely(withdrawn || room_is_lacking(rbd, request))) {
         share_return(&io->share);
-        return io->dispatched(io, -EWITHDRAWN);
+        return io->dispatched(io, withdrawn ? -EWITHDRAWN : -ENOSPC);
     }
     if (io->lane->direct && rbd_changes_data(request->operation))
         io->change_stamp = direct_before_change(io->lane->direct, request);

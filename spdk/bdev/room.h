@@ -17,11 +17,6 @@
 int room_init(void (*retry)(struct rbd_io *io), void (*give_way)(struct rbd_io *io));
 void room_fini(void);
 
-static inline bool room_was_refused(int result)
-{
-    return result == -ENOSPC || result == -EDQUOT;
-}
-
 /* Whether the request must not go to librbd now. */
 bool room_is_lacking(struct rbd_bdev *rbd, const struct rbd_request *request);
 

@@ -65,7 +65,12 @@ static bool has_zero_sector(struct span data)
 
 static void conclude(struct rbd_request *request, int result)
 {
-    free(progress_of(request)->scratch.iov_base);
+    struct progress *progress = progress_of(request);
+
+    if (progress->step == STEP_WRITE_COPY && rbd_found_no_room(result))
+        request->copied = progress->scratch.iov_base;
+    else
+        free(progress->scratch.iov_base);
     request->result = result;
     /* Only a plain write is sure to have been through an OSD. */
     request->needs_lease = request->operation != RBD_WRITE || result < 0;
@@ -214,7 +219,9 @@ static void start_step(struct rbd_request *request)
 
 static enum reason submit(void *image, struct rbd_request *request)
 {
-    *progress_of(request) = (struct progress){image, STEP_MAIN};
+    *progress_of(request) = (struct progress){image, request->copied ? STEP_WRITE_COPY : STEP_MAIN};
+    progress_of(request)->scratch.iov_base = request->copied;
+    request->copied = NULL;
     if (spdk_unlikely(sparing_applies(image, request)))
         deallocate_sparingly(image, request);
     else

@@ -41,6 +41,9 @@ struct rbd_request {
     bool voided_by_map;  /* it is declined, and only an OSD with a recent map is sure to drop the copy that was sent */
     bool needs_lease;    /* the answer may not have come from an OSD: see lease.h */
     bool needs_presence; /* the answer would be the same if the image were gone: see presence.h */
+    /* What a copy has read, if its write found no room. A part may have been written over its source. The owner frees
+     * it. */
+    void *copied;
 
     /* For whoever has it now. */
     struct letter letter;
@@ -61,6 +64,11 @@ struct rbd_engine {
 static inline bool rbd_changes_data(enum rbd_operation operation)
 {
     return operation != RBD_READ && operation != RBD_COMPARE;
+}
+
+static inline bool rbd_found_no_room(int result)
+{
+    return result == -ENOSPC || result == -EDQUOT;
 }
 
 /* Any thread. Calls `done` on the request's reactor. */
