@@ -206,7 +206,7 @@ def test_neither_one_host_nor_discovery_takes_all_queues(lab):
     )
     assert connect(lab.cleanups, gateway, nqn, host_name(1))
     refusals = gateway.spdk("gateway_get_queue_memory")["refusals"]
-    assert refusals == {"memory": 0, "host_share": 1, "discovery_share": 1}
+    assert refusals == {"memory": 0, "host_share": 1, "discovery_share": 1, "descriptors": 0}
 
 
 @contextlib.contextmanager

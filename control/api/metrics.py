@@ -51,7 +51,7 @@ _HELP = {
     "bdev_waits_total": "Commands that waited for their share of buffers or memory, by reason",
     "osd_connection_events_total": "Direct connections to OSDs that were lost or not made, by reason",
     "queue_memory_bytes": "The memory that there is for hosts' queues, and how much of it is set aside",
-    "refused_controllers_total": "Controllers for which there was no memory, by reason",
+    "refused_controllers_total": "Controllers for which there was no room, by reason",
     "bdev_serving": "1 if this gateway serves the namespace",
     "bdev_latency_seconds": "Latency between the target and Ceph",
     "reactor_seconds_total": "Time that each poll group was busy or idle",

@@ -27,14 +27,24 @@ static bool is_in_last_share(int fd, unsigned share)
     return (rlim_t)fd >= limit.rlim_cur - limit.rlim_cur / share;
 }
 
-bool descriptors_are_short(void)
+static bool is_next_in_last_share(unsigned share)
 {
     int lowest_free = open_spare();
 
     if (lowest_free < 0)
         return true;
     close(lowest_free);
-    return is_in_last_share(lowest_free, SHORTAGE_SHARE);
+    return is_in_last_share(lowest_free, share);
+}
+
+bool descriptors_are_short(void)
+{
+    return is_next_in_last_share(SHORTAGE_SHARE);
+}
+
+bool descriptors_are_spent(void)
+{
+    return is_next_in_last_share(RESERVE_SHARE);
 }
 
 static bool is_for_management(int fd)

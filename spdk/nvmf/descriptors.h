@@ -8,3 +8,6 @@
 
 /* Whether new controllers should make do with one I/O queue. */
 bool descriptors_are_short(void);
+
+/* Whether only the reserve is left. A controller's keep-alive timer would take from it. */
+bool descriptors_are_spent(void);

@@ -22,10 +22,12 @@ enum refusal {
     REFUSAL_MEMORY,
     REFUSAL_HOST_SHARE,
     REFUSAL_DISCOVERY_SHARE,
+    REFUSAL_DESCRIPTORS,
     REFUSAL_COUNT
 };
 
-static const char *const REFUSAL_NAMES[REFUSAL_COUNT] = {NULL, "memory", "host_share", "discovery_share"};
+static const char *const REFUSAL_NAMES[REFUSAL_COUNT] = {NULL, "memory", "host_share", "discovery_share",
+                                                         "descriptors"};
 
 /* Guards all of these, and each controller's number of queues. */
 static pthread_mutex_t g_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -87,6 +89,8 @@ static enum refusal refusal_of(const struct spdk_nvmf_ctrlr *ctrlr)
 {
     uint64_t least = bytes_with(ctrlr, 1);
 
+    if (descriptors_are_spent())
+        return REFUSAL_DESCRIPTORS;
     if (g_reserved_bytes + least > g_budget.total_bytes)
         return REFUSAL_MEMORY;
     if (is_discovery(ctrlr) && g_discovery_bytes + least > g_budget.total_bytes / DISCOVERY_SHARE)
@@ -125,7 +129,8 @@ bool queues_reserve(struct spdk_nvmf_ctrlr *ctrlr)
     pthread_mutex_unlock(&g_lock);
 
     if (refusal != REFUSAL_NONE)
-        SPDK_ERRLOG_RATELIMIT("Refused a controller (%s): raise the memory limit\n", REFUSAL_NAMES[refusal]);
+        SPDK_ERRLOG_RATELIMIT("Refused a controller (%s): raise the %s limit\n", REFUSAL_NAMES[refusal],
+                              refusal == REFUSAL_DESCRIPTORS ? "nofile" : "memory");
     return refusal == REFUSAL_NONE;
 }
 
