@@ -177,6 +177,13 @@ class Group:
                 namespace.ClearField("anagrpid")
         return stored
 
+    def volumes(self):
+        """Without which of the paths is active, since balancing chooses that too."""
+        volumes = self.card.agent.volumes()
+        for volume in volumes.values():
+            volume["path_states"] = sorted(path.pop("state") for path in volume["paths"])
+        return volumes
+
 
 def in_image(lab, image, writer):
     """For each extent that was written, whether plain librbd reads the same."""
@@ -187,7 +194,7 @@ def in_image(lab, image, writer):
 def test_a_group_and_its_card_are_upgraded_one_at_a_time(lab):
     group = Group(lab)
     (first, second, third), card = lab.gateways, group.card
-    before, volumes = group.configuration(), card.agent.volumes()
+    before, volumes = group.configuration(), group.volumes()
     assert set(before.pinned) == {export.uuid for export in group.pinned}
     exports = (group.reserved, group.limited, group.hidden)
     writers = {export.image: Writer(group.host, export.nsid) for export in exports}
@@ -227,7 +234,7 @@ def test_a_group_and_its_card_are_upgraded_one_at_a_time(lab):
         step("all new")
         group.change(third, first)
         assert group.configuration() == before
-        assert card.agent.volumes() == volumes
+        assert group.volumes() == volumes
         # What the old release knew by name now belongs to its image, even when it is opened again.
         for image in writers:
             lab.rbd("rename", image, f"{image}-renamed")
