@@ -147,7 +147,7 @@ def test_full_queues_of_stalled_writes_fit_into_a_memory_limit(lab, direct):
 @pytest.mark.long
 @pytest.mark.lab(store="bluestore")
 def test_a_mix_of_the_most_expensive_commands_fits_into_a_memory_limit(lab):
-    """Every queue that is granted is full of copy-ups, long deallocations, or large commands that their host ignores."""
+    """Every queue is full of copy-ups, long deallocations, or large commands that their host ignores."""
     objects, blocks = 256, 4 * MIB // 512
     lab.rbd("create", f"--size={4 * objects}M", "parent")
     with lab.image("parent") as parent:

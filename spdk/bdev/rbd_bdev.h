@@ -7,7 +7,7 @@
 #include "bdev/limits.h"
 #include "bdev/order.h"
 #include "direct/direct.h"
-#include "direct/object_bits.h"
+#include "util/object_bits.h"
 
 #define LATENCY_FIRST_BOUND_US 64 /* each further bound is twice the one before */
 #define LATENCY_BUCKETS 18

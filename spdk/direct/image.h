@@ -3,7 +3,7 @@
 
 #include "direct/direct.h"
 #include "direct/gate.h"
-#include "direct/object_bits.h"
+#include "util/object_bits.h"
 #include "osd/message.h"
 #include "rbd/watch.h"
 
