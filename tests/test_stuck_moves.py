@@ -11,6 +11,7 @@ from support.writer import Writer
 
 pytestmark = pytest.mark.lab(gateways=2)
 
+COLD_HOST = "nqn.2016-06.io.spdk:cold"
 OLD, NEW = b"o" * 512, b"n" * 512
 # Longer than a gateway waits for a peer's part in a move.
 OVERDUE_S = 18
@@ -26,7 +27,10 @@ class ColdPool:
 
     def export(self, **fields):
         export = self.lab.export(rbd_data_pool_name="cold", **fields)
-        host = self.lab.connect(export, self.lab.gateways[fields["anagrpid"] - 1], host_nqn="nqn.2016-06.io.spdk:cold")
+        # A namespace moves only to a gateway that its hosts have a path to.
+        self.lab.multipath(export, host_nqn=COLD_HOST)
+        owner = self.lab.owner(export, among=[self.lab.gateways[fields["anagrpid"] - 1]])
+        host = self.lab.connect(export, owner, host_nqn=COLD_HOST)
         wait_for(lambda: not host.execute(host.write_command(export.nsid, 0, OLD)).status, "a first write")
         return export, host
 

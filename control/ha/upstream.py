@@ -89,8 +89,9 @@ class RollCall:
                 image = await self._bindings.image_of(state.by_uuid[uuid])
                 watchers = await self._threads(self._images.watchers, image)
                 new = {n: each for n, each in watchers.items() if machine_of(each) in machines and each not in answers}
-                silent = await target.find_silent_watchers(image) if new else set()
-                answers.update({address: number not in silent for number, address in new.items()})
+                # Only an answer counts: a frozen client's watch may expire after it was listed.
+                answered = await target.call_watchers(image) if new else set()
+                answers.update({address: number in answered for number, address in new.items()})
 
         async def scan() -> None:
             while pending:

@@ -65,17 +65,17 @@ class RunningTarget:
     async def reopen_broken(self) -> None:
         await self._reconciler.namespaces.reopen_broken()
 
-    async def find_silent_watchers(self, image: Image) -> set[int]:
-        """The IDs of the Ceph clients that watch its header and do not answer."""
-        silent = await self._rpc.call(
-            "rbd_find_silent_watchers",
+    async def call_watchers(self, image: Image) -> set[int]:
+        """The IDs of the Ceph clients that watch its header and answer."""
+        answered = await self._rpc.call(
+            "rbd_call_watchers",
             cluster_name=self._reconciler.clients.all[0].name,
             pool_id=image.id.pool_id,
             namespace_name=image.id.namespace,
             object=f"{image.spec.name}.rbd" if image.id.format_1 else f"rbd_header.{image.id.id}",
             timeout_ms=_WATCHER_TIMEOUT_MS,
         )
-        return set(silent)
+        return set(answered)
 
     # What to serve
 

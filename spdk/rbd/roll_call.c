@@ -1,4 +1,4 @@
-/* Tells a dead or frozen client of an image from a live one. Ceph's Python binding drops the list of those. */
+/* Tells the live clients of an image from dead or frozen ones. The Python binding gives all answers or none. */
 #include "rbd/client.h"
 #include "util/job.h"
 #include "util/rpc.h"
@@ -28,7 +28,7 @@ static int call_watchers(struct job *job)
         return job_fail(job, rc, "Cannot open the pool of %s", call->object);
     rados_ioctx_set_namespace(pool, call->namespace_name);
     rc = rados_notify2(pool, call->object, NOTICE, sizeof(NOTICE), call->timeout_ms, &reply, &length);
-    if (rc == -ETIMEDOUT && length > 0)
+    if ((rc == 0 || rc == -ETIMEDOUT) && length > 0)
         rc = rados_decode_notify_response(reply, length, &call->answers, &call->answer_count, &call->silent,
                                           &call->silent_count);
     rados_buffer_free(reply);
@@ -47,7 +47,7 @@ static void free_call(struct roll_call *call)
     free(call);
 }
 
-static void reply_with_silent(struct job *job)
+static void reply_with_answers(struct job *job)
 {
     struct roll_call *call = SPDK_CONTAINEROF(job, struct roll_call, job);
 
@@ -57,15 +57,15 @@ static void reply_with_silent(struct job *job)
         struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(job->request);
 
         spdk_json_write_array_begin(w);
-        for (size_t i = 0; i < call->silent_count; i++)
-            spdk_json_write_uint64(w, call->silent[i].notifier_id);
+        for (size_t i = 0; i < call->answer_count; i++)
+            spdk_json_write_uint64(w, call->answers[i].notifier_id);
         spdk_json_write_array_end(w);
         spdk_jsonrpc_end_result(job->request, w);
     }
     free_call(call);
 }
 
-static void rpc_find_silent_watchers(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+static void rpc_call_watchers(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {
     static const struct spdk_json_object_decoder decoders[] = {
         RPC_REQUIRED(struct roll_call, cluster_name, spdk_json_decode_string),
@@ -85,7 +85,7 @@ static void rpc_find_silent_watchers(struct spdk_jsonrpc_request *request, const
         rpc_fail(request, -ENODEV, "No Ceph client %s", call->cluster_name);
         return free_call(call);
     }
-    call->job = (struct job){call_watchers, reply_with_silent, call->client->cpus, request};
+    call->job = (struct job){call_watchers, reply_with_answers, call->client->cpus, request};
     job_start(&call->job);
 }
-SPDK_RPC_REGISTER("rbd_find_silent_watchers", rpc_find_silent_watchers, SPDK_RPC_RUNTIME)
+SPDK_RPC_REGISTER("rbd_call_watchers", rpc_call_watchers, SPDK_RPC_RUNTIME)
