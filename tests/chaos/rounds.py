@@ -29,6 +29,7 @@ SHARERS = 3
 IMAGE_BYTES = 32 * MIB
 HOLDS_S = (0.1, 0.5, 1, 1, 2, 3, 5)  # Before, during and after a takeover.
 LONG_HOLD_S = 2
+NOTABLE_S = 3
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Chaos:
         self.totals = Totals()
         self.io_counts = collections.Counter()  # By data path.
         self._last_counts = {}
+        self._delays = []  # What made this round long.
         self.cluster = Cluster(lab)
         self.exports = self._export_images()
         self.tenants = Tenants(lab)
@@ -149,7 +151,11 @@ class Chaos:
             self._check()
             return condition()
 
-        return wait_for(checked, what, timeout_s=120, ignore=ignore, interval_s=0.1)
+        started = time.monotonic()
+        result = wait_for(checked, what, timeout_s=120, ignore=ignore, interval_s=0.1)
+        if (took_s := time.monotonic() - started) > NOTABLE_S:
+            self._delays.append(f"{took_s:.0f} s for {what}")
+        return result
 
     def _paths_are_back(self):
         if not all(path.states and path.controller.connected for path in self.host.paths):
@@ -160,7 +166,7 @@ class Chaos:
         )
 
     def wait_for_paths(self):
-        self.wait(self._paths_are_back, "every path to return, with one optimized for each namespace")
+        self.wait(self._paths_are_back, "every path to return and take its share")
 
     def _settle(self):
         self.wait(self.cluster.has_recovered, "Ceph to recover")
@@ -225,7 +231,7 @@ class Chaos:
         self.totals.add("healthy gateways fenced", len(fences))
         longest = {wait: max(seconds for _, each, seconds in waits if each is wait) for _, wait, _ in waits}
         figures = [f"{longest[wait]:.1f} s ({wait.name.lower()})" for wait in Wait if wait in longest]
-        print("; bystanders waited", ", ".join(figures), *(f"; {fence}" for fence in fences), flush=True)
+        print(f"; bystanders waited {', '.join(figures)}", *fences, sep="; ", flush=True)
         self.verdicts.judge(played, waits, fences)
 
     def play(self, number, fault):
@@ -235,7 +241,7 @@ class Chaos:
         self.round = Round(Harm({gateway.addr for gateway in self.lab.gateways}), hold_s, hold_s >= LONG_HOLD_S)
         for workload in self.workloads:
             workload.longest_step_s = 0
-        started = time.monotonic()
+        started, self._delays = time.monotonic(), []
         with contextlib.closing(FAULTS[fault](self, choices)) as steps:
             for description in steps:
                 print(f"round {number}: {description}, for {self.round.hold_s} s", end="", flush=True)
@@ -252,6 +258,8 @@ class Chaos:
         self.totals.add("rounds")
         longest_s = max(workload.longest_step_s for workload in self.workloads)
         print(f"; longest wait {longest_s:.1f} s, verified after {time.monotonic() - started:.0f} s", end="")
+        if self._delays:
+            print(f" ({', '.join(self._delays)})", end="")
         self._judge(f"round {number} ({fault})")
 
     @property
