@@ -223,4 +223,4 @@ _SINGLE = {
 }
 FAULTS = _SINGLE | TROUBLES
 # The troubles take longer, and each comes in four forms.
-DEFAULT_MIX = [*_SINGLE, *FAULTS]
+DEFAULT_MIX = [*_SINGLE] * 3 + [*TROUBLES]

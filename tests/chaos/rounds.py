@@ -30,6 +30,7 @@ IMAGE_BYTES = 32 * MIB
 HOLDS_S = (0.1, 0.5, 1, 1, 2, 3, 5)  # Before, during and after a takeover.
 LONG_HOLD_S = 2
 NOTABLE_S = 3
+FAILBACK_S = 1
 
 
 @dataclass
@@ -157,8 +158,11 @@ class Chaos:
             self._delays.append(f"{took_s:.0f} s for {what}")
         return result
 
+    def _is_connected(self):
+        return all(path.states and path.controller.connected for path in self.host.paths)
+
     def _paths_are_back(self):
-        if not all(path.states and path.controller.connected for path in self.host.paths):
+        if not self._is_connected():
             return False
         # A gateway that serves nothing has not taken its share back.
         return all(len(self.host.optimized(export.nsid)) == 1 for export in self.exports) and all(
@@ -166,7 +170,19 @@ class Chaos:
         )
 
     def wait_for_paths(self):
-        self.wait(self._paths_are_back, "every path to return and take its share")
+        """A failback waits for an instant at which no host is coming or going. If it finds none, the deaths pause."""
+        self.wait(self._is_connected, "every path to return")
+        deadline = time.monotonic() + FAILBACK_S
+        self.wait(lambda: self._paths_are_back() or time.monotonic() > deadline, "a failback")
+        if self._paths_are_back():
+            return
+        successions = [each for each in self.workloads if isinstance(each, Succession)]
+        self.totals.add("failbacks for which the deaths of hosts paused", bool(successions))
+        for succession in successions:
+            succession.paused = True
+        self.wait(self._paths_are_back, "every gateway to take its share, with one optimized path for each namespace")
+        for succession in successions:
+            succession.paused = False
 
     def _settle(self):
         self.wait(self.cluster.has_recovered, "Ceph to recover")

@@ -21,6 +21,7 @@ class Repeater(threading.Thread):
 
     pace_s = 0.03
     steps_to_settle = 5
+    paused = False
 
     def __init__(self, name: str):
         super().__init__(name=name, daemon=True)
@@ -32,6 +33,8 @@ class Repeater(threading.Thread):
     def run(self) -> None:
         try:
             while not self.ending.wait(self.pace_s):
+                if self.paused:
+                    continue
                 started = time.monotonic()
                 self.step()
                 self.steps += 1
