@@ -20,6 +20,7 @@ from .fences import FenceCheck
 from .hosts import Host, Totals, read_command
 from .limits import Harm, Verdicts, Wait
 from .tenants import KEY_CONFIG, Tenants
+from .troubles import TROUBLES
 from .workloads import Owner, ReservingSuccession, Sharer, Succession
 
 SHAPE = {"gateways": 3, "osds": OSDS + 1, "store": "bluestore", "config": KEY_CONFIG}
@@ -265,6 +266,8 @@ class Chaos:
                 if self.round.outlasts_waits:
                     self._outlast_waits()
         self._settle()
+        if fault in TROUBLES:
+            self.tenants.discard_hogs_data()
         self.verify()
         self._wait_for_heartbeats()
         # Closing discards what is unsent, and every gateway has since had a whole round to read the rest.

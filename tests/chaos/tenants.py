@@ -94,6 +94,12 @@ class Tenants:
         listed = (gateway.spdk("nvmf_subsystem_get_controllers", nqn=self.shared_nqn) for gateway in self.lab.gateways)
         return not any(each["hostnqn"].startswith(HOG_NQN) for controllers in listed for each in controllers)
 
+    def discard_hogs_data(self):
+        """Or Ceph would move it about in later rounds. These images have no lock to take from a gateway."""
+        for export in self.neighbours[self.lab.pool].values():
+            with self.lab.image(export.image) as image:
+                image.discard(0, HOG_BYTES)
+
     @functools.cached_property
     def luks_key(self):
         """The ID of the passphrase of LUKS_IMAGES, which this makes."""
