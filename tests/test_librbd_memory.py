@@ -1,6 +1,7 @@
 """What a few small commands can make librbd do: copy a clone's objects up, and encrypt gigabytes of zeros."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -144,3 +145,45 @@ def test_deallocating_an_encrypted_clone_hides_its_parents_data(lab, export_luks
     assert all(read(host, offset) == data for offset in offsets)
     host.deallocate(1, (0, 64 * MIB // BLOCK))
     assert all(read(host, offset) == bytes(256 * KIB) for offset in offsets)
+
+
+@pytest.mark.long
+@LUKS
+def test_an_encrypted_clone_can_be_snapshotted_while_it_is_deallocated(lab, export_luks):
+    """Its parent has no object map, so librbd has to ask the OSDs what that holds."""
+    offsets, data = [0, 20 * MIB - 128 * KIB, 501 * MIB], os.urandom(256 * KIB)
+    rbd.RBD().create(lab.ioctx, "parent", GIB, features=rbd.RBD_FEATURE_LAYERING)
+    with lab.image("parent") as parent:
+        for offset in offsets:
+            parent.write(data, offset)
+        parent.create_snap("golden")
+    lab.rbd(
+        "clone",
+        "--rbd-default-clone-format=2",
+        "--image-feature=layering,exclusive-lock,object-map,fast-diff",
+        "parent@golden",
+        "clone",
+    )
+    format_luks(lab, "clone")
+    host = export_luks("clone", "luks1")
+    host.write(1, 300 * MIB // BLOCK, data)
+    with ThreadPoolExecutor(1) as pool:
+        snapshots = pool.submit(lambda: [lab.rbd("snap", "create", f"clone@{number}") for number in range(5)])
+        while not snapshots.done():
+            host.deallocate(1, (0, 1000 * MIB // BLOCK))
+    snapshots.result()
+    assert all(read(host, offset) == bytes(256 * KIB) for offset in [*offsets, 300 * MIB])
+
+
+@pytest.mark.long
+@LUKS
+def test_short_deallocations_of_encrypted_blocks_take_short_shares(lab, export_luks):
+    """Or they would go a few at a time, with the namespace's writes waiting behind them."""
+    rbd.RBD().create(lab.ioctx, "secret", 64 * MIB)
+    format_luks(lab, "secret")
+    host = export_luks("secret", "luks1")
+    host.write(1, 0, os.urandom(256 * KIB))
+    host.deallocate(1, *((8 * number, 8) for number in range(16)))
+    assert read(host, 0, 64 * KIB) == bytes(64 * KIB)
+    (image,) = lab.gateway.spdk("bdev_rbd_get_images")
+    assert not image["waits"].get("librbd_share")

@@ -87,8 +87,10 @@ static uint64_t estimate_bytes(const struct rbd_bdev *rbd, const struct rbd_requ
     /* Encrypted zeros have to be written out. */
     uint64_t data = request->operation != RBD_ZERO || rbd->image.spec.encryption.count ? request->length : 0;
 
-    if (sparing_applies(&rbd->image, request))
-        return SPARING_PIECE_BYTES * ENCRYPTED_COPIES;
+    if (sparing_applies(&rbd->image, request)) {
+        data = request->length + (rbd->image.is_clone ? rbd->footprint.object_bytes : 0);
+        return spdk_min(data, SPARING_PIECE_BYTES) * ENCRYPTED_COPIES + SPARING_THREAD_BYTES;
+    }
     if (copied_up->count && rbd_changes_data(request->operation)) {
         for (uint64_t stripe = first; stripe <= last; stripe++) {
             uint64_t object = object_of_stripe(rbd, stripe);

@@ -6,7 +6,7 @@
 #include "rbd/fenced.h"
 #include "rbd/presence.h"
 
-/* Without an object map, librbd asks about each object. */
+/* Without an object map, and for a clone, librbd asks about each object. */
 #define SEARCH_BYTES (UINT64_C(1) << 30)
 /* LUKS's largest sector. */
 #define SECTOR_BYTES 4096
@@ -19,13 +19,27 @@ struct sparing {
     struct rbd_request *request;
 };
 
+/* Extents come in rising order, and an error is the way to stop the search. */
 static int note_extent(uint64_t offset, size_t length, int exists, void *first_offset)
 {
     uint64_t *first = first_offset;
 
-    if (exists)
-        *first = spdk_min(*first, offset);
-    return 0;
+    if (!exists)
+        return 0;
+    *first = spdk_min(*first, offset);
+    return -ECANCELED;
+}
+
+/*
+ * Lowers `*first` to where the range may begin to hold data. A clone's object map is not used: librbd would then keep
+ * the image locked while it waits for the parent's objects. A snapshot would block the thread that has to deliver those
+ * answers, and with it every image of the client, for good.
+ */
+static int find_data(const struct rbd_image *image, uint64_t offset, uint64_t end, uint64_t *first)
+{
+    int rc = rbd_diff_iterate2(image->handle, NULL, offset, end - offset, true, !image->is_clone, note_extent, first);
+
+    return rc == -ECANCELED && *first < end ? 0 : rc;
 }
 
 /* Returns where the sectors from `at` on stop being all zeros, or stop being anything else. */
@@ -66,7 +80,7 @@ static int run(struct job *job)
     struct rbd_request *request = sparing->request;
     rbd_image_t image = sparing->image->handle;
     uint64_t end = request->offset + spdk_min(request->length, SEARCH_BYTES), first = end;
-    int rc = rbd_diff_iterate2(image, NULL, request->offset, end - request->offset, true, true, note_extent, &first);
+    int rc = find_data(sparing->image, request->offset, end, &first);
 
     if (rc == 0 && first < end) {
         first = spdk_max(first, request->offset);

@@ -9,6 +9,8 @@
 
 /* The most data that one call has in hand. */
 #define SPARING_PIECE_BYTES (8 << 20)
+/* What the thread of each call counts as, so that they stay few. */
+#define SPARING_THREAD_BYTES (1 << 20)
 
 /* Not for Write Zeroes: another reader of the image, such as dm-crypt, would decrypt a hole to noise. */
 static inline bool sparing_applies(const struct rbd_image *image, const struct rbd_request *request)
