@@ -94,6 +94,47 @@ def test_a_withdrawal_ends_the_commands_that_wait_for_a_share(lab):
     assert slow.read(0, MIB) == bytes(MIB)
 
 
+def test_a_limit_holds_back_only_plain_reads_and_writes(lab):
+    """ESXi's heartbeat is a compare-and-write, and need not bring its data in the capsule."""
+    slow = hog(lab, None)
+    limit(slow, rw_mbytes_per_second=1)
+    flood(slow, lambda queue: slow.start_read(MIB, 16 * KIB, queue))
+    other = lab.connect(slow.export, host_nqn=slow.host.host_nqn, timeout_s=5)
+    other.queues[1].in_capsule_limit = 0
+    lab.gateway.disturbed = True
+    lab.gateway.spdk("bdev_rbd_set_limits", name=f"bdev_{slow.export.uuid}", bytes=1)
+    assert other.compare_and_write(slow.nsid, 0, bytes(BLOCK), DATA[:BLOCK]) == (0, 0)
+    other.deallocate(slow.nsid, (0, 1))
+    other.compare(slow.nsid, 0, bytes(BLOCK))
+    other.reservations(slow.nsid)
+    lab.gateway.spdk("bdev_rbd_set_limits", name=f"bdev_{slow.export.uuid}")
+
+
+@pytest.mark.long
+def test_commands_that_get_their_share_do_not_vouch_for_a_silent_host(lab):
+    """It has given one path up, on which reads wait and a write is still in the network."""
+    disk = bystander(lab)
+    address, nqn, name = lab.gateway.addr, disk.export.nqn, disk.host.host_nqn
+    limit(disk, r_mbytes_per_second=2)
+    with RawQueue(address) as admin, RawQueue(address) as queue:
+        admin.connect(nqn, name)
+        queue.connect(nqn, name, cntlid=admin.cntlid, queue_id=1, entries=DEPTH + 1)
+        read = disk.host.read_command(1, MIB // BLOCK, 64 * KIB // BLOCK)
+        write = queue.capsule(disk.host.write_command(1, 0, bytes(BLOCK)), DEPTH)
+        disk.write(0, bytes(BLOCK))
+        queue.send(write, *(queue.capsule(read, number) for number in range(DEPTH - 1)))
+        while queue.completion()[0] != DEPTH:  # A new path is in doubt, until a write on it has gone through.
+            pass
+        disk.write(0, DATA[:BLOCK])
+        for _ in range(4):
+            queue.completion()
+        queue.send(write)
+        for _ in range(4):
+            queue.completion()
+    wait_for(lambda: len(lab.gateway.spdk("nvmf_subsystem_get_controllers", nqn=nqn)) == 1, "the path to close")
+    assert disk.read(0, BLOCK) == DATA[:BLOCK]
+
+
 def test_waiting_commands_do_not_slow_a_neighbours_reads(lab):
     quick, slow = Disk(lab, create_image(lab, "quick")), hog(lab, None)
     quick.write(0, DATA[:BLOCK])

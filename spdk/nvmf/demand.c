@@ -4,6 +4,7 @@
 
 #include "bdev/footprint.h"
 #include "nvmf/path.h"
+#include "nvmf/stale.h"
 #include "util/clock.h"
 
 /* Of each pool, this much is for the bdev layer, the reactors' caches and admin queues. */
@@ -78,22 +79,31 @@ static struct rbd_bdev *active_bdev(const struct spdk_nvmf_request *req)
     return ns ? rbd_bdev_of(ns->bdev) : NULL;
 }
 
+/* The commands that QoS limits count. */
+static bool is_plain_transfer(const struct spdk_nvme_cmd *cmd)
+{
+    return (cmd->opc == SPDK_NVME_OPC_READ || cmd->opc == SPDK_NVME_OPC_WRITE) && !cmd->fuse;
+}
+
 static struct share_user user_of(const struct spdk_nvmf_request *req, struct rbd_bdev *rbd)
 {
     const struct spdk_nvme_cmd *cmd = &req->cmd->nvme_cmd;
     struct spdk_nvmf_ctrlr *ctrlr = req->qpair->ctrlr;
     /* So the write of a fused pair never waits behind compares that wait for theirs, nor a trim behind writes. */
     struct share_user user = {.changes_data = cmd->opc == SPDK_NVME_OPC_WRITE};
-    bool has_blocks = cmd->opc == SPDK_NVME_OPC_READ || cmd->opc == SPDK_NVME_OPC_WRITE;
+    bool is_plain = is_plain_transfer(cmd);
 
     /* Admin queues and sockets without a controller each count as one namespace. */
     user.accounts[ACCOUNT_NAMESPACE] = !ctrlr ? 1 : req->qpair->qid == 0 ? 2 : (uintptr_t)ctrlr->subsys;
     user.accounts[ACCOUNT_HOST] = ctrlr && path_of(ctrlr) ? path_of(ctrlr)->host_account : 1;
     if (rbd)
-        footprint_find_accounts(rbd, has_blocks ? ((uint64_t)cmd->cdw11 << 32 | cmd->cdw10) * rbd->bdev.blocklen : 0,
+        footprint_find_accounts(rbd, is_plain ? ((uint64_t)cmd->cdw11 << 32 | cmd->cdw10) * rbd->bdev.blocklen : 0,
                                 &user);
-    if (!has_blocks)
+    /* The others count as a namespace of their own, or they would wait in line behind throttled reads. */
+    if (!is_plain) {
+        user.accounts[ACCOUNT_NAMESPACE] = ~user.accounts[ACCOUNT_NAMESPACE];
         user.accounts[ACCOUNT_OSD] = 0;
+    }
     return user;
 }
 
@@ -101,8 +111,10 @@ static bool wait_for_share(struct demand *demand, void (*resume)(struct spdk_nvm
 {
     demand->resume = resume;
     demand->waiting_since_ns = demand->waiting_since_ns ?: now_ns();
-    if (rbd)
+    if (rbd) {
         rbd_bdev_count(rbd, REASON_BUFFER_SHARE);
+        stale_note_arrival(request_of(demand)->qpair);
+    }
     return false;
 }
 
@@ -121,7 +133,7 @@ static bool may_take_buffers(struct spdk_nvmf_request *req, uint32_t length, voi
     struct shares *shares =
         spdk_min(length, unit) <= t_supply.small_bytes ? &t_supply.small_buffers : &t_supply.large_buffers;
     struct rbd_bdev *rbd = active_bdev(req);
-    bool is_limited = rbd && rbd->admission.limits.any;
+    bool is_limited = rbd && rbd->admission.limits.any && is_plain_transfer(&req->cmd->nvme_cmd);
 
     if (spdk_likely(!is_limited && share_take_if_plenty(shares, &demand->buffers, buffers)))
         return true;

@@ -98,7 +98,7 @@ static int take_in(struct spdk_nvmf_request *req, struct spdk_nvmf_ns *ns)
     }
     if (spdk_unlikely(!demand_may_take_requests(req, retry)))
         return SPDK_NVMF_REQUEST_EXEC_STATUS_ASYNCHRONOUS;
-    enum staleness staleness = stale_check(req, ns);
+    enum staleness staleness = stale_check(req, ns, demand_waited_before(req, UINT64_MAX));
     if (spdk_unlikely(staleness == STALE_YES)) {
         rbd_bdev_count(rbd, REASON_STALE_WRITE);
         return refuse(req, SPDK_NVME_SCT_PATH, SPDK_NVME_SC_INTERNAL_PATH_ERROR);

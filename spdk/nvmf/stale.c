@@ -155,7 +155,22 @@ static bool is_alone(const struct host *host, const struct spdk_nvmf_qpair *qpai
     return !left_tsc || left_tsc < (is_doubted(qpair) ? qpair->trusted_tsc : qpair->last_io_tsc);
 }
 
-enum staleness stale_check(struct spdk_nvmf_request *req, const struct spdk_nvmf_ns *ns)
+static void doubt_if_silent(struct spdk_nvmf_qpair *qpair, uint64_t now)
+{
+    if (now - qpair->last_io_tsc > SILENCE_MS * spdk_get_ticks_hz() / 1000)
+        doubt(qpair, qpair->last_io_tsc, now);
+}
+
+void stale_note_arrival(struct spdk_nvmf_qpair *qpair)
+{
+    if (is_alone(path_of(qpair->ctrlr)->host, qpair))
+        return;
+    uint64_t now = spdk_get_ticks();
+    doubt_if_silent(qpair, now);
+    qpair->last_io_tsc = now;
+}
+
+enum staleness stale_check(struct spdk_nvmf_request *req, const struct spdk_nvmf_ns *ns, bool has_waited)
 {
     struct spdk_nvmf_qpair *qpair = req->qpair;
 
@@ -163,10 +178,11 @@ enum staleness stale_check(struct spdk_nvmf_request *req, const struct spdk_nvmf
         return STALE_NO;
     uint64_t now = spdk_get_ticks();
     /* A write that was held back is no new sign of life. */
-    if (!held_since_tsc(req)) {
-        if (now - qpair->last_io_tsc > SILENCE_MS * spdk_get_ticks_hz() / 1000)
-            doubt(qpair, qpair->last_io_tsc, now);
+    if (!held_since_tsc(req) && !has_waited) {
+        doubt_if_silent(qpair, now);
         qpair->last_io_tsc = now;
+    } else if (!held_since_tsc(req) && changes_data(req)) {
+        doubt_if_silent(qpair, now);
     }
     return changes_data(req) ? check_write(req, ns, now) : STALE_NO;
 }

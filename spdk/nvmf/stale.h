@@ -16,4 +16,6 @@ enum staleness {
     STALE_YES,     /* refuse it with a status that a live host retries */
 };
 
-enum staleness stale_check(struct spdk_nvmf_request *req, const struct spdk_nvmf_ns *ns);
+/* A command that has waited for a share was a sign of life when it arrived, and is none when it is checked. */
+void stale_note_arrival(struct spdk_nvmf_qpair *qpair);
+enum staleness stale_check(struct spdk_nvmf_request *req, const struct spdk_nvmf_ns *ns, bool has_waited);
