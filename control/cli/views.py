@@ -294,8 +294,7 @@ def data_paths(out: Output, args: Namespace, reply: Any) -> None:
         Column("librbd\nI/Os", "librbd_ios"),
         Column("Why not direct", "reason"),
         Column("Fallbacks", lambda row: _by_reason(row.fallbacks)),
-        Column("Failures", lambda row: _by_reason(row.failures)),
-        Column("Waits", lambda row: _by_reason(row.waits)),
+        Column("Trouble", lambda row: _by_reason({**row.failures, **row.waits})),
     ]
     out.table(f"This gateway's data paths in {_scope(args)}", columns, reply.namespaces, "No namespaces")
 
