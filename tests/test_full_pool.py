@@ -271,7 +271,60 @@ def test_what_other_clients_ask_of_the_lock_owner_ends_and_harms_no_data(lab):
             image.create_snap("new")
             image.resize(64 * MIB)
     disk.write(OBJECT, OLD)
+    wait_for(lambda: disk.start_write(63 * MIB, NEW).result(10).status == 0, "the namespace to grow")
+    assert lab.image_bytes("clone")[63 * MIB :].rstrip(b"\0") == NEW
     lab.rbd("object-map", "rebuild", "--no-progress", "clone@new")  # There was no room for it.
     with lab.image("clone", snapshot="new", read_only=True) as snapshot:
         assert snapshot.read(0, 4 * MIB) == expected
     assert disk.read(0, MIB) == expected[:OBJECT] + OLD + expected[OBJECT + BLOCK : MIB]
+
+
+@contextlib.contextmanager
+def data_held(gateway, byte):
+    """Stalls a connection to Ceph in the middle of a write that consists of this byte."""
+    rule = f"ip saddr {gateway.ceph_addr} meta l4proto tcp @th,256,64 0x{byte.hex() * 8} counter drop"
+    gateway.on_node("nft", f"table inet data {{ chain c {{ type filter hook output priority 0; {rule}; }}; }}")
+    try:
+        yield lambda: "packets 0 " not in gateway.on_node("nft", "list table inet data").stdout
+    finally:
+        gateway.on_node("nft", "delete table inet data")
+
+
+@long
+@pytest.mark.parametrize("snapshot_is_older", [True, False])
+def test_a_write_that_outlasts_a_full_pool_does_not_land_without_its_copy_up(lab, snapshot_is_older):
+    name, data = make_clone(lab, 4 * MIB), b"n" * (OBJECT // 2)
+    if snapshot_is_older:
+        lab.rbd("snap", "create", "clone@before")
+    disk = Disk(lab, name, {"timeout_s": 120})
+    if not snapshot_is_older:
+        lab.rbd("snap", "create", "clone@before")
+    disk.write(3 * OBJECT - BLOCK, OLD + NEW)
+    with (
+        data_held(disk.gateway, b"n") as is_held,
+        filled_behind(lab, disk, lambda: disk.start_write(OBJECT, data)) as write,
+    ):
+        wait_for(lambda: is_held() or disk.path.waiting, "the write to be held up", timeout_s=60)
+    assert write.result(60).status == 0
+    expected = bytearray(b"p" * (4 * MIB))
+    with lab.image(name, snapshot="before", read_only=True) as snapshot:
+        assert snapshot.read(0, 4 * MIB).count(b"p") == 4 * MIB
+    expected[OBJECT : OBJECT + len(data)] = data
+    expected[3 * OBJECT - BLOCK : 3 * OBJECT + BLOCK] = OLD + NEW
+    assert lab.image_bytes(name) == expected
+    assert_object_map_is_right(lab, name)
+
+
+def test_writes_and_copies_reach_every_object_of_a_striped_clone_with_a_snapshot(lab):
+    make_clone(lab, 4 * MIB)
+    rbd.RBD().clone(lab.ioctx, "parent", "base", lab.ioctx, "striped", stripe_unit=16384, stripe_count=4, clone_format=2)
+    lab.rbd("snap", "create", "striped@before")
+    disk, expected = Disk(lab, "striped"), bytearray(b"p" * (4 * MIB))
+    disk.write(MIB - BLOCK, OLD * 256)
+    one_range = struct.pack("<8xQH14x", MIB // BLOCK, 63)
+    assert disk.host.execute(Command(Io.COPY, disk.nsid, (3 * MIB // BLOCK - 1, 0, 0), one_range)).status == 0
+    expected[MIB - BLOCK : MIB + 255 * BLOCK] = OLD * 256
+    expected[3 * MIB - BLOCK : 3 * MIB + 63 * BLOCK] = OLD * 64
+    assert lab.image_bytes("striped") == expected
+    with lab.image("striped", snapshot="before", read_only=True) as snapshot:
+        assert snapshot.read(0, 4 * MIB).count(b"p") == 4 * MIB

@@ -52,6 +52,8 @@ static void librbd_answered(struct rbd_request *request)
     struct direct_lane *direct = io->lane->direct;
 
     footprint_return(io);
+    if (spdk_unlikely(request->copy_up_at != NO_COPY_UP) && request->result == 0)
+        return send_to_librbd(io);
     if (direct && spdk_unlikely(request->result == -EROFS) && io->lock_attempts++ < MAX_LOCK_ATTEMPTS) {
         request->done = resume_after_wait;
         if (direct_await_lock(direct, request))
@@ -75,6 +77,7 @@ static void submit_to_librbd(struct rbd_request *request)
     }
     if (io->lane->direct && rbd_changes_data(request->operation))
         io->change_stamp = direct_before_change(io->lane->direct, request);
+    request->copy_up_at = footprint_next_copy_up(rbd, request);
     request->done = librbd_answered;
     LIBRBD_ENGINE.submit(&rbd->image, request);
 }

@@ -57,6 +57,40 @@ static uint64_t object_of_stripe(const struct rbd_bdev *rbd, uint64_t stripe)
     return stripe / stripes_per_set * count + stripe % count;
 }
 
+static bool may_need_copy_up(const struct rbd_bdev *rbd, uint64_t stripe)
+{
+    const struct object_bits *copied_up = &rbd->footprint.copied_up;
+    uint64_t object = object_of_stripe(rbd, stripe);
+
+    return object < copied_up->count && !object_bits_test(copied_up, object);
+}
+
+static void note_copied_up(struct rbd_bdev *rbd, uint64_t offset, uint64_t length)
+{
+    uint64_t unit = rbd->image.stripe_unit;
+
+    for (uint64_t stripe = offset / unit; stripe * unit < offset + length; stripe++) {
+        uint64_t object = object_of_stripe(rbd, stripe);
+
+        object_bits_assign(&rbd->footprint.copied_up, object, object, true);
+    }
+}
+
+uint64_t footprint_next_copy_up(const struct rbd_bdev *rbd, const struct rbd_request *request)
+{
+    uint64_t unit = rbd->image.stripe_unit;
+
+    /* A zeroing creates no object, and a compare-and-write waits for its copy-up. */
+    if (spdk_likely(!rbd->image.has_snapshots) || !rbd->image.full_try ||
+        (request->operation != RBD_WRITE && request->operation != RBD_COPY))
+        return NO_COPY_UP;
+    for (uint64_t stripe = request->offset / unit; stripe * unit < request->offset + request->length; stripe++) {
+        if (may_need_copy_up(rbd, stripe))
+            return spdk_max(stripe * unit, request->offset);
+    }
+    return NO_COPY_UP;
+}
+
 static uint64_t copies(const struct rbd_bdev *rbd)
 {
     return rbd->image.spec.encryption.count ? ENCRYPTED_COPIES : 1;
@@ -81,7 +115,6 @@ uint64_t footprint_zeroing_piece(const struct rbd_bdev *rbd, const struct rbd_re
 
 static uint64_t estimate_bytes(const struct rbd_bdev *rbd, const struct rbd_request *request)
 {
-    const struct object_bits *copied_up = &rbd->footprint.copied_up;
     uint64_t unit = rbd->image.stripe_unit;
     uint64_t first = request->offset / unit, last = (request->offset + request->length - 1) / unit;
     /* Encrypted zeros have to be written out. */
@@ -91,11 +124,9 @@ static uint64_t estimate_bytes(const struct rbd_bdev *rbd, const struct rbd_requ
         data = request->length + (rbd->image.is_clone ? rbd->footprint.object_bytes : 0);
         return spdk_min(data, SPARING_PIECE_BYTES) * ENCRYPTED_COPIES + SPARING_THREAD_BYTES;
     }
-    if (copied_up->count && rbd_changes_data(request->operation)) {
+    if (rbd->footprint.copied_up.count && rbd_changes_data(request->operation)) {
         for (uint64_t stripe = first; stripe <= last; stripe++) {
-            uint64_t object = object_of_stripe(rbd, stripe);
-
-            if (object < copied_up->count && !object_bits_test(copied_up, object))
+            if (may_need_copy_up(rbd, stripe))
                 data += rbd->footprint.object_bytes;
         }
     }
@@ -136,16 +167,14 @@ void footprint_return(struct rbd_io *io)
 {
     struct rbd_bdev *rbd = io->lane->rbd;
     const struct rbd_request *request = &io->request;
-    uint64_t unit = rbd->image.stripe_unit;
 
     share_return(&io->share);
-    if (!rbd->footprint.copied_up.count || request->operation != RBD_WRITE || request->result < 0)
+    if (!rbd->footprint.copied_up.count || request->result < 0)
         return;
-    for (uint64_t stripe = request->offset / unit; stripe * unit < request->offset + request->length; stripe++) {
-        uint64_t object = object_of_stripe(rbd, stripe);
-
-        object_bits_assign(&rbd->footprint.copied_up, object, object, true);
-    }
+    if (request->copy_up_at != NO_COPY_UP)
+        note_copied_up(rbd, request->copy_up_at, 1);
+    else if (request->operation == RBD_WRITE)
+        note_copied_up(rbd, request->offset, request->length);
 }
 
 void footprint_recall(struct lane *lane)

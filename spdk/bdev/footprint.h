@@ -19,6 +19,9 @@ void footprint_find_accounts(struct rbd_bdev *rbd, uint64_t offset, struct share
 /* How much of the `length` bytes that are left of a zeroing should go to librbd next. */
 uint64_t footprint_zeroing_piece(const struct rbd_bdev *rbd, const struct rbd_request *request, uint64_t length);
 
+/* The `copy_up_at` for a request that is about to go to librbd. */
+uint64_t footprint_next_copy_up(const struct rbd_bdev *rbd, const struct rbd_request *request);
+
 /*
  * Returns false if the request has to wait. Its `done` is then called once it has its share, or after a recall
  * with a `result` of -EWITHDRAWN. The share is kept until footprint_return().

@@ -16,6 +16,7 @@ struct progress {
     struct rbd_image *image;
     enum {
         STEP_MAIN,
+        STEP_COPY_UP,
         STEP_WRITE_COPY,
         STEP_FLUSH
     } step;
@@ -156,6 +157,8 @@ static void on_completion(rbd_completion_t completion, void *arg)
 
     progress->step_result = exit_if_fenced(rbd_aio_get_return_value(completion));
     rbd_aio_release(completion);
+    if (spdk_unlikely(progress->step == STEP_COPY_UP) && progress->step_result == -EILSEQ)
+        progress->step_result = 0;
     request->needs_presence |= may_stem_from_absence(request);
     /* For a deleted pool, librbd reports zeros, a write's success or EPERM, depending on its release. */
     if (request->needs_presence || rbd_changes_data(request->operation) || progress->step_result < 0)
@@ -174,6 +177,18 @@ static int read_into_scratch(struct rbd_request *request, uint64_t offset, rbd_c
     return rbd_aio_read(progress->image->io_handle, offset, request->length, progress->scratch.iov_base, completion);
 }
 
+/*
+ * On a clone with snapshots, librbd copies an object up in one call and writes to it in a second, without waiting in
+ * between. Should a full OSD refuse the first and have room for the second, the parent's data would be lost. Only a
+ * compare-and-write waits for its copy-up, and this one changes nothing, whether or not it matches.
+ */
+static int copy_up(rbd_image_t image, uint64_t offset, rbd_completion_t completion)
+{
+    static const char UNLIKELY[SECTOR_BYTES] = "copy up";
+
+    return rbd_aio_compare_and_write(image, offset, SECTOR_BYTES, UNLIKELY, UNLIKELY, completion, NULL, 0);
+}
+
 static int call_librbd(struct rbd_request *request, rbd_completion_t completion)
 {
     struct progress *progress = progress_of(request);
@@ -181,6 +196,8 @@ static int call_librbd(struct rbd_request *request, rbd_completion_t completion)
     struct rbd_buffers data = request->data, expected = request->expected;
     uint64_t offset = request->offset;
 
+    if (progress->step == STEP_COPY_UP)
+        return copy_up(image, request->copy_up_at, completion);
     if (progress->step == STEP_FLUSH)
         return rbd_aio_flush(image, completion);
     if (progress->step == STEP_WRITE_COPY)
@@ -219,9 +236,14 @@ static void start_step(struct rbd_request *request)
 
 static enum reason submit(void *image, struct rbd_request *request)
 {
-    *progress_of(request) = (struct progress){image, request->copied ? STEP_WRITE_COPY : STEP_MAIN};
-    progress_of(request)->scratch.iov_base = request->copied;
-    request->copied = NULL;
+    struct progress *progress = progress_of(request);
+
+    *progress = (struct progress){image, request->copy_up_at == NO_COPY_UP ? STEP_MAIN : STEP_COPY_UP};
+    if (spdk_unlikely(request->copied != NULL) && progress->step == STEP_MAIN) {
+        progress->step = STEP_WRITE_COPY;
+        progress->scratch.iov_base = request->copied;
+        request->copied = NULL;
+    }
     if (spdk_unlikely(sparing_applies(image, request)))
         deallocate_sparingly(image, request);
     else

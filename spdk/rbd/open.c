@@ -54,6 +54,14 @@ static int check_caches(struct rbd_image *image, struct job *job)
     return 0;
 }
 
+static void note_snapshots(struct rbd_image *image)
+{
+    rbd_snap_info_t end_of_list;
+
+    if (image->is_clone)
+        image->has_snapshots = rbd_snap_list(image->handle, &end_of_list, &(int){1}) != 0;
+}
+
 static int read_layout(struct rbd_image *image)
 {
     uint64_t size, overlap;
@@ -65,6 +73,7 @@ static int read_layout(struct rbd_image *image)
         (rc = rbd_get_overlap(image->handle, &overlap)) < 0)
         return rc;
     image->is_clone = overlap > 0;
+    note_snapshots(image);
     image->size_bytes = size;
     if (old_format)
         snprintf(image->header_object, sizeof(image->header_object), "%s.rbd", image->spec.rbd_name);
@@ -148,12 +157,14 @@ static int open_in_librbd(struct rbd_image *image, bool full_try, struct job *jo
 
 /*
  * A refused write leaves a gap in a journal, and half an object in a migration. A cache reports it to whoever flushes
- * next, and may write it later.
+ * next, and may write it later. An encrypted clone has no safe way to copy up: see copy_up() in engine.c.
  */
 static bool survives_refusals(const struct rbd_image *image)
 {
-    uint64_t features;
+    uint64_t features, overlap;
 
+    if (image->spec.encryption.count && (rbd_get_overlap(image->handle, &overlap) < 0 || overlap > 0))
+        return false;
     return !image->cache_forced && rbd_get_features(image->handle, &features) == 0 &&
            !(features & (RBD_FEATURE_JOURNALING | RBD_FEATURE_MIGRATING));
 }
@@ -219,6 +230,7 @@ void rbd_image_follow_features(struct rbd_image *image)
 {
     rbd_image_t handle;
 
+    note_snapshots(image);
     /* librbd does not support a journal on an encrypted image, and the passphrases are gone. */
     if (!image->full_try || image->spec.encryption.count || image->locked_for_good || survives_refusals(image))
         return;

@@ -8,6 +8,7 @@
 #include "util/reason.h"
 
 #define ENGINE_STATE_BYTES 448
+#define NO_COPY_UP UINT64_MAX
 #define EWITHDRAWN EREMCHG /* this gateway does not serve the image */
 
 enum rbd_operation {
@@ -31,6 +32,7 @@ struct rbd_request {
     struct rbd_buffers data, expected;
     const uint32_t *data_crc; /* of a write, if it is known already */
     bool deallocates;         /* of a zeroing: it is a Deallocate, not a Write Zeroes */
+    uint64_t copy_up_at;      /* unless NO_COPY_UP, librbd is only to copy up the object that has this offset */
     void (*done)(struct rbd_request *request);
     struct mailbox *home; /* of its reactor, where `done` is called */
 
