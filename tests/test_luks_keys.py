@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import errno
+import re
 import threading
 import time
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 import rbd
 from support.direct import BLOCK, MIB, Disk
+from support.gateway import ApiError
 from support.management import served, size_seen
 from support.nvme import Controller
 from support.roster import incarnations
@@ -118,3 +121,21 @@ def test_one_key_is_derived_at_a_time_in_the_whole_gateway(lab, key_server):
     assert size_seen(host, first) == 48 * MIB
     assert max(together) - idle < 1.5 * (max(alone) - idle)
     assert resident_mib() - idle < 128
+
+
+def test_a_key_that_would_pass_the_memory_limit_is_not_derived(lab, key_server):
+    lab.gateway.start(CONFIG, memory_mib=1024)
+    nqn, layers = subsystem_with_keys(lab, key_server), [("luks2", key_server.store("passphrase"))]
+    rbd.RBD().create(lab.ioctx, "costly", 32 * MIB)
+    with lab.image("costly") as image:
+        image.encryption_format(rbd.RBD_ENCRYPTION_FORMAT_LUKS2, "passphrase")
+    with lab.image("costly") as image:
+        # The real cost depends on the speed of this machine.
+        image.write(re.sub(rb'"memory":\d+', b'"memory":1024000', image.read(4096, 4096)), 4096)
+    before = incarnations(lab)
+    with pytest.raises(ApiError, match="takes 1024 MiB") as refusal:
+        add(lab, nqn, "new", layers, create_image=True, size=32 * MIB)
+    assert refusal.value.status == errno.ENOMEM
+    with pytest.raises(ApiError, match="takes 1000 MiB"):
+        add(lab, nqn, "costly", layers)
+    assert lab.rbd("ls").split() == ["costly"] and incarnations(lab) == before

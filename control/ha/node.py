@@ -30,6 +30,7 @@ from control.store.roster import GUARD_VALUE, RosterStore, beat_key, guard_key
 from control.store.secrets import Vault
 from control.target.clients import Clients
 from control.target.context import Context
+from control.target.memory import headroom
 from control.target.process import Target, run_target
 from control.target.reconciler import Reconciler
 from control.target.rpc import TargetGone
@@ -72,7 +73,7 @@ class Node:
         self.bulletin = Bulletin(self.cluster)
         self.store = Store(self.cluster, self.bulletin)
         self.rosters = RosterStore(self.cluster, self.bulletin)
-        self.images = Images(self.cluster)
+        self.images = Images(self.cluster, headroom)
         self.bindings = Bindings(self.cluster, self.store, self.images)
         self.pins = Pins(self.cluster)
         self.census = Census(self.cluster)
@@ -182,7 +183,7 @@ class Node:
             await self._start_lease(target, clients.heartbeat.name, token)
             # After joining, so that no peer can have stopped waiting for a change that we miss.
             await self.store.fresh()
-            context = Context(self.config, self.store, self.bindings, target.rpc)
+            context = Context(self.config, self.store, self.bindings, self.images, target.rpc)
             reconciler = Reconciler(context, clients, self.vault, self.key_servers, self.host_name, group_id)
             running = RunningTarget(target, reconciler)
             agent = Agent(self.name, token, self.store, self.rosters, self.blocklist, self.census, self.pins, running)

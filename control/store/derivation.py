@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import threading
 from collections.abc import Iterator
@@ -11,6 +12,19 @@ from control.model.config import Config
 
 # Far longer than a derivation: a call that takes this long is waiting for Ceph, and must hold up no other image.
 _LONGEST_TURN_SEC = 60
+# What libcryptsetup chooses for Argon2 on a machine that is fast enough. It does not look at cgroups.
+LUKS2_BYTES = 1 << 30
+HEADER_BYTES = 256 << 10
+_METADATA_OFFSET = 4096
+
+
+def luks2_bytes(header: bytes) -> int:
+    """The memory that the most demanding key slot of a LUKS2 header takes."""
+    try:
+        slots = json.loads(header[_METADATA_OFFSET:].partition(b"\0")[0])["keyslots"].values()
+        return max(int(slot["kdf"].get("memory", 0)) for slot in slots) << 10
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return LUKS2_BYTES
 
 
 def lock_path(config: Config) -> Path:

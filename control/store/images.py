@@ -14,13 +14,15 @@ import rbd
 from control.model.errors import GatewayError, require
 from control.model.records import Image, ImageId, ImageSpec, Namespace
 from control.store.ceph import Cluster, OmapObject, Threads, connect
-from control.store.derivation import derivation_turn, lock_path
+from control.store.derivation import HEADER_BYTES, LUKS2_BYTES, derivation_turn, lock_path, luks2_bytes
 from control.store.directory import Directory, ImageGone
 from control.store.marks import MARKS_KEY, Mark, parse_marks, rewrite_marks
 
 _AUTO_RESIZE_KEY = "metadata_NVME_GATEWAY_AUTO_RESIZE"
 _RESERVATION_KEY = "metadata_reservation_key"
 _OWN_RESERVATION_PREFIX = "metadata_nvmeof_reservation_"
+# For what the rest of the gateway takes while a key is derived.
+_SPARE_BYTES = 64 << 20
 _PEER_WAIT_SEC = 10
 _FORMATS = {"luks1": rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "luks2": rbd.RBD_ENCRYPTION_FORMAT_LUKS2}
 
@@ -40,8 +42,8 @@ class Provenance:
 class Images:
     """Every method blocks, possibly for as long as Ceph does: call it through `threads`."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, free_memory: Callable[[], int]) -> None:
+        self._cluster, self._free_memory = cluster, free_memory
         self._group = cluster.group.replace("_", "-")
         self.directory = Directory(cluster.rados)
         self.threads = Threads("image", 256)
@@ -74,14 +76,35 @@ class Images:
             require(same, f"Image {image} has just been renamed: try again", errno.EAGAIN)
             yield handle
 
+    def _require_memory(self, image: Image, namespace: Namespace) -> None:
+        """In a turn. To pass a cgroup's limit would end the gateway, and again at each start."""
+        formats = [entry.format for entry in namespace.encryption]
+        needed, free = LUKS2_BYTES, self._free_memory() - _SPARE_BYTES
+        if "luks2" not in formats or needed <= free:
+            return
+        if "luks2" not in formats[1:]:
+            with self._open(image, "unlock", read_only=True) as handle:
+                needed = luks2_bytes(handle.read(0, min(HEADER_BYTES, handle.size())))
+        shortage = f"The LUKS2 key of image {image} takes {needed >> 20} MiB to derive"
+        require(needed <= free, f"{shortage}, and the memory limit leaves {max(free, 0) >> 20} MiB", errno.ENOMEM)
+
+    def require_memory_for_key(self, image: Image, namespace: Namespace) -> None:
+        """Before the target opens it. What another derivation holds now will be free by then."""
+        if self._free_memory() - _SPARE_BYTES < LUKS2_BYTES:
+            with derivation_turn(lock_path(self._cluster.config)):
+                self._require_memory(image, namespace)
+
     @contextlib.contextmanager
-    def _open_with_key(self, image: Image, action: str, derive: Callable[[Any], None]) -> Iterator[Any]:
+    def _open_with_key(
+        self, image: Image, namespace: Namespace, action: str, derive: Callable[[Any], None]
+    ) -> Iterator[Any]:
         """librbd derives keys on a thread that serves its whole client, so this one has a client to itself."""
         # An image that cannot be opened now, as in a full pool, waits here and not in its turn.
         with self._open(image, action):
             pass
         with contextlib.ExitStack() as stack:
             with derivation_turn(lock_path(self._cluster.config)):
+                self._require_memory(image, namespace)
                 client = connect(self._cluster.config)
                 stack.callback(client.shutdown)
                 handle = stack.enter_context(self._open(image, action, via=Directory(client)))
@@ -173,7 +196,7 @@ class Images:
         algorithm = rbd.RBD_ENCRYPTION_ALGORITHM_AES128 if small else rbd.RBD_ENCRYPTION_ALGORITHM_AES256
         kind = _FORMATS[namespace.encryption[0].format]
         with self._open_with_key(
-            image, "encrypt", lambda handle: handle.encryption_format(kind, passphrase, algorithm)
+            image, namespace, "encrypt", lambda handle: handle.encryption_format(kind, passphrase, algorithm)
         ):
             pass
 
@@ -203,7 +226,7 @@ class Images:
         """`size` is what the host will see: an encrypted image gets room for its header on top."""
         layers = list(zip([_FORMATS[entry.format] for entry in namespace.encryption], passphrases, strict=True))
         with (
-            self._open_with_key(image, "resize", lambda handle: handle.encryption_load2(layers))
+            self._open_with_key(image, namespace, "resize", lambda handle: handle.encryption_load2(layers))
             if layers
             else self._open(image, "resize")
         ) as handle:

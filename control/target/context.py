@@ -6,6 +6,7 @@ from control.model.config import Config
 from control.model.state import State
 from control.store.bindings import Bindings
 from control.store.configuration import Store
+from control.store.images import Images
 from control.target.jobs import Job, Jobs
 from control.target.rpc import Rpc
 
@@ -27,6 +28,7 @@ class Context:
     config: Config
     store: Store
     bindings: Bindings
+    images: Images
     rpc: Rpc
     jobs: Jobs = field(default_factory=Jobs)
     subsystems: dict[str, LiveSubsystem] = field(default_factory=dict)

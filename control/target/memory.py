@@ -20,9 +20,9 @@ _BDEV_REQUEST_BYTES = 3 * KIB
 _LIMITED_SEND_BUFFER_BYTES = 256 * KIB
 
 
-def cgroup_limit(root: Path = Path("/")) -> int | None:
-    """The lowest memory limit of our cgroup and those above it, or None if the machine's memory is less."""
-    limits = [_machine_bytes()]
+def _limited_cgroups(root: Path) -> list[tuple[int, Path]]:
+    """The limit and the folder of our cgroup and of those above it, where that is less than the machine's memory."""
+    found = []
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers not in ("", "memory"):
@@ -30,10 +30,29 @@ def cgroup_limit(root: Path = Path("/")) -> int | None:
         name = "memory.limit_in_bytes" if controllers else "memory.max"
         # A container may have its own cgroup mounted at the top, under whatever path it is listed.
         group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
+        for part in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / part
             with contextlib.suppress(OSError, ValueError):
-                limits.append(int((root / "sys/fs/cgroup" / controllers / folder / name).read_text()))
-    return min(limits) if min(limits) < limits[0] else None
+                found.append((int((folder / name).read_text()), folder))
+    return [(limit, folder) for limit, folder in found if limit < _machine_bytes()]
+
+
+def cgroup_limit(root: Path = Path("/")) -> int | None:
+    """The lowest memory limit of our cgroup and those above it, or None if the machine's memory is less."""
+    return min((limit for limit, _ in _limited_cgroups(root)), default=None)
+
+
+def _used_bytes(folder: Path) -> int:
+    """Without the page cache, which Linux gives up before it kills anything."""
+    version_1 = folder / "memory.usage_in_bytes"
+    usage, prefix = (version_1, "total_") if version_1.exists() else (folder / "memory.current", "")
+    stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    return int(usage.read_text()) - sum(int(stat[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
+
+
+def headroom(root: Path = Path("/")) -> int:
+    """How much more we may take now before a cgroup's limit is reached."""
+    return min((limit - _used_bytes(folder) for limit, folder in _limited_cgroups(root)), default=_machine_bytes())
 
 
 def eighth() -> int:

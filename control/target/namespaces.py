@@ -59,6 +59,7 @@ class Namespaces:
         self._serving = serving
         self._key_servers = key_servers
         self._open_slots = asyncio.Semaphore(_OPENS_AT_ONCE)
+        self._memory_check = asyncio.Lock()
         self._occupants: dict[str, str] = {}
         # By UUID: the open images, and since when an open has been under way.
         self.live: dict[str, LiveNamespace] = {}
@@ -131,6 +132,11 @@ class Namespaces:
         async with self._open_slot(uuid):
             image = await self._context.bindings.image_of(namespace)
             passphrases = await self._key_servers.passphrases(scope, namespace)
+            if any(entry.format == "luks2" for entry in namespace.encryption):
+                # One at a time, since each may hold a thread until its turn.
+                async with self._memory_check:
+                    images = self._context.images
+                    await images.threads(images.require_memory_for_key, image, namespace)
             client = await self._clients.acquire(namespace.anagrpid)
             try:
                 await self._context.rpc.call(

@@ -31,3 +31,13 @@ def test_queues_get_what_the_rest_leaves(monkeypatch, limit_mib, queues_mib):
     monkeypatch.setattr(memory, "cgroup_limit", lambda: limit_mib * MIB)
     calls = dict(memory.budget_calls(2, 256 * MIB, 16 << 10))
     assert calls["gateway_set_queue_memory"]["total_bytes"] == queues_mib * MIB
+
+
+def test_headroom_counts_the_page_cache_as_free(tmp_path):
+    stat = f"anon 1\nactive_file {4 * MIB}\ninactive_file {6 * MIB}\n"
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/\n")
+    (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    for name, value in {"max": 64 * MIB, "current": 40 * MIB, "stat": stat}.items():
+        (tmp_path / f"sys/fs/cgroup/memory.{name}").write_text(str(value))
+    assert memory.headroom(tmp_path) == 34 * MIB
