@@ -317,7 +317,9 @@ def test_a_write_that_outlasts_a_full_pool_does_not_land_without_its_copy_up(lab
 
 def test_writes_and_copies_reach_every_object_of_a_striped_clone_with_a_snapshot(lab):
     make_clone(lab, 4 * MIB)
-    rbd.RBD().clone(lab.ioctx, "parent", "base", lab.ioctx, "striped", stripe_unit=16384, stripe_count=4, clone_format=2)
+    rbd.RBD().clone(
+        lab.ioctx, "parent", "base", lab.ioctx, "striped", stripe_unit=16384, stripe_count=4, clone_format=2
+    )
     lab.rbd("snap", "create", "striped@before")
     disk, expected = Disk(lab, "striped"), bytearray(b"p" * (4 * MIB))
     disk.write(MIB - BLOCK, OLD * 256)
