@@ -18,6 +18,8 @@ from control.model.serving import Assignment, Draining
 
 _BEATS_BEFORE_HELPING = 8
 _BEATS_BEFORE_OVERDUE = 60
+# Long enough for a peer of the first release to look at the roster.
+_BEATS_SHOWING_PULSE = 2
 # Linux closes a connection on which a command is stuck, and opens another 10 s later.
 _HOST_RETURN_SEC = 15
 # Bounds the size of a request to the target.
@@ -244,11 +246,14 @@ class Decider:
         me, local = self.me, self._local
         # An image that drains within its group need not hold this up: we own that group until it has drained.
         settles = self._is_asked_to_settle() and not draining.regrouped
-        pulses = self._waited.get(self._next_pulse(), 0) >= PULSE_BEATS
-        settled = local.version if settles else me.settled
+        since_pulse = self._waited.get(self._next_pulse(), 0)
+        pulses = since_pulse >= PULSE_BEATS
+        showing_pulse = me.pulse and me.settled < 0 and since_pulse < _BEATS_SHOWING_PULSE
+        settled = local.version if settles and not showing_pulse else me.settled
         if pulses and settled == me.settled and self.roster.has_first_release():
-            # The first release knows no pulse, but takes any change of this for progress. Claiming less is safe.
-            settled -= 1
+            # The first release knows no pulse, but takes any change of this for progress. It must be no version: a
+            # peer that is still at an earlier one would serve what that gave it, although we never withdrew that.
+            settled = min(settled, 0) - 1
         news = {
             "settled": settled,
             "needs": local.moved,

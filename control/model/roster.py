@@ -112,6 +112,7 @@ class Member(Struct, frozen=True):
     drained: bool = False
     report: Report = field(default_factory=Report)
     # It has read the configuration up to this version, and has withdrawn every image that this moved to another group.
+    # A negative number says nothing.
     settled: int = 0
     # It serves a namespace that moved to it only once every peer's `settled` has reached this version.
     needs: int = 0

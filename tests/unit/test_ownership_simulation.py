@@ -557,6 +557,25 @@ def test_a_gateway_whose_control_plane_hangs_in_a_move_is_fenced():
     assert not target.alive
 
 
+def test_a_pulse_for_the_first_release_hands_nothing_to_a_peer_with_an_old_configuration():
+    """The peer has read a change of group, and not the next change, which puts the namespace back."""
+    world = World(1, faulty_sec=0)
+    owner, heir = world.gateways
+    heir.name = "gw3"
+    world.run(8)
+    assert world.roster.has_first_release()
+    namespace = next(each for each in owner.target.namespaces() if owner.target.takes_io(each.uuid))
+    world.stuck[namespace.uuid] = world.now, world.now + 60
+    moved = msgspec.structs.replace(namespace, anagrpid=world.roster.members[heir.name].group_id)
+    world.history.append(world.history[-1] | {moved.uuid: moved})
+    version = len(world.history) - 1
+    heir.target.call_configuration = lambda _: heir.target.call_ceph(lambda: version)
+    owner.retiring = True
+    world.run(20)
+    assert world.history[-1][namespace.uuid] == namespace
+    assert not heir.target.takes_io(namespace.uuid)
+
+
 @pytest.mark.parametrize(
     "story",
     [
