@@ -121,6 +121,25 @@ def test_a_change_of_group_is_undone_and_made_again_later(lab):
 
 
 @pytest.mark.long
+def test_a_change_of_group_that_the_operator_takes_back_is_not_made_again(lab):
+    first = lab.gateways[0]
+    cold = ColdPool(lab)
+    stuck, host = cold.export(anagrpid=1)
+    cold.set_active(False)
+    write = begin_write(host, stuck)
+    move = {"subsystem_nqn": stuck.nqn, "nsid": stuck.nsid}
+    assert first.raw.namespace_change_load_balancing_group(anagrpid=2, **move).status == errno.ETIMEDOUT
+    wait_for(lambda: held_up(lab) and group_of(lab, stuck) == 1)
+    first.api.namespace_change_load_balancing_group(anagrpid=1, **move)
+    cold.set_active(True)
+    write.result(60).check()
+    wait_for(lambda: not held_up(lab))
+    end = time.monotonic() + 3
+    while time.monotonic() < end:
+        assert group_of(lab, stuck) == 1
+
+
+@pytest.mark.long
 def test_a_restart_beside_an_inactive_placement_group_ends_no_other_target(lab):
     first, second = lab.gateways
     cold, nqn = ColdPool(lab), lab.subsystem()

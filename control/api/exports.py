@@ -59,7 +59,7 @@ async def export(node: Node, draft: Namespace) -> tuple[Namespace, str]:
         # The mark is what binds the namespace to this very image.
         earlier_marks = await images.threads(_prepare, node, image, draft, created)
         if draft.anagrpid:
-            await node.pins.add(draft.uuid)
+            await node.pins.add(draft.uuid, draft.anagrpid)
         outcome = await commit_or_undo(node, plan, _UNLOCK_WAIT_SEC if passphrases else APPLY_WAIT_SEC)
     except GatewayError as error:
         await _clean_up_after(node, [replace(draft, trash_image=created)], image)

@@ -156,7 +156,7 @@ async def namespace_change_load_balancing_group(
     scope, namespace = await _find(node, request)
     rules.check_group(scope, request.anagrpid, node.known_groups())
     if not request.auto_lb_logic:
-        await node.pins.add(namespace.uuid)
+        await node.pins.add(namespace.uuid, request.anagrpid)
     outcome = await commit_ownership_change(
         node, lambda state: rules.update(state, scope.nqn, request.nsid, anagrpid=request.anagrpid)
     )

@@ -191,10 +191,12 @@ class Agent:
         if undo:
             self._regrouping.note_undone(undo, await self._store.commit(lambda state: correct(state.by_uuid, undo)))
             return
-        # The balancer makes its own moves again, if it still wants them.
-        for uuid in redo.keys() - await self._pins.read():
-            self._regrouping.forget(uuid)
-            del redo[uuid]
+        # The balancer makes its own moves again, if it still wants them, and the operator may have taken one back.
+        pinned = await self._pins.groups()
+        for uuid, (_, goal) in list(redo.items()):
+            if uuid not in pinned or pinned[uuid] not in (None, goal):
+                self._regrouping.forget(uuid)
+                del redo[uuid]
         await self._store.commit(lambda state: correct(state.by_uuid, redo))
 
     async def _fetch_osdmap(self, fences_done: int) -> None:

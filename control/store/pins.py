@@ -14,13 +14,17 @@ class Pins:
         self._threads = Threads("pins", 4)
 
     async def read(self) -> set[str]:
+        return set(await self.groups())
+
+    async def groups(self) -> dict[str, int | None]:
+        """By UUID, the group that was asked for last. The first release does not record that."""
         values = await self._threads(self._object.all)
         known = values.pop("format", _FORMAT["format"]) == _FORMAT["format"]
         require(known, f"{self._object.name} has a newer format: upgrade this gateway", errno.EPROTO)
-        return set(values)
+        return {uuid: int(value) if value.isdigit() else None for uuid, value in values.items()}
 
-    async def add(self, uuid: str) -> None:
-        await self._threads(self._object.write, {}, {**_FORMAT, uuid.lower(): b"pinned"})
+    async def add(self, uuid: str, group: int) -> None:
+        await self._threads(self._object.write, {}, {**_FORMAT, uuid.lower(): b"%d" % group})
 
     async def remove(self, uuids: list[str]) -> None:
         await self._threads(self._object.write, {}, _FORMAT, [uuid.lower() for uuid in uuids])
