@@ -1,5 +1,7 @@
 """Anybody can watch the state object, which is what an upstream gateway does."""
 
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -73,3 +75,30 @@ def test_the_swap_blocklists_upstreams_target_and_no_other_client_of_its_images(
         assert [line.split()[0].rpartition("/")[2] for line in added if "/" in line] == [nonce.rpartition("/")[2]]
         elsewhere.write(b"e", 0)
     assert on_its_machine.returncode == 0
+
+
+@pytest.mark.long
+@pytest.mark.lab(gateways=0)
+def test_ours_stand_by_while_upstreams_target_outlives_its_control_plane(lab, wait_for):
+    upstream = lab.add_gateway(upstream=True)
+    export = lab.export(wait=False)
+    address = {"trtype": "TCP", "adrfam": "IPv4", "traddr": upstream.addr, "trsvcid": "4420"}
+    upstream.spdk(
+        "nvmf_subsystem_listener_set_ana_state", nqn=export.nqn, listen_address=address, ana_state="optimized"
+    )
+    lab.ceph("nvme-gw", "create", "client.nvmeof.gw1", lab.pool, "")
+    ours = lab.add_gateway()
+    ours.api.create_listener(nqn=export.nqn, host_name=ours.host, traddr=ours.addr, trsvcid=4420)
+    wait_for(lambda: read_roster(lab).upstream is not None)
+    old_path = lab.connect(export, upstream)
+    target = upstream.target_pid
+    for pid in upstream.processes().keys() - {target}:
+        os.kill(pid, signal.SIGSTOP)
+    deadline = time.monotonic() + 15
+    while time.monotonic() < deadline:
+        old_path.write(export.nsid, 0, b"u" * 512)
+        assert read_roster(lab).upstream is not None
+
+    os.kill(target, signal.SIGSTOP)
+    assert lab.connect(export, lab.owner(export, among=[ours])).read(export.nsid, 0, 1) == b"u" * 512
+    assert any(fence.clients for fence in read_roster(lab).fences)

@@ -1,6 +1,7 @@
 """A gateway's periodic work. Each chore has its own loop, so a slow one delays no other."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -83,6 +84,10 @@ class Chores:
         if not await node.is_beside_upstream():
             if node.roster.upstream is not None:
                 last = await self._call_upstream_clients()
+                machines = upstream.answering_machines(node.roster, last)
+                if machines and await upstream.target_still_runs(node.store.state, node.roster, machines):
+                    # Its clients answer like any other program's, so we cannot fence it.
+                    return
                 await node.rosters.amend(
                     lambda r: membership.succeed_upstream(r, upstream.with_answers(r, last), node.name)
                 )
@@ -97,7 +102,10 @@ class Chores:
 
     async def _call_upstream_clients(self) -> dict[str, bool]:
         node = self._node
-        await node.upstream.find_machines(node.roster)
+        # Without monitors the call goes on among the machines that we know, since watches still expire.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CEPH_SILENT_SEC if node.upstream.machines else None):
+                await node.upstream.find_machines(node.roster)
         return await node.roll_call.take(node.upstream.machines, await node.store.fresh(), node.running())
 
     async def _inspect_target(self) -> None:

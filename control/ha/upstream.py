@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Mapping
 
 from control.model.errors import GatewayError
+from control.model.names import parse_address
+from control.model.records import Listener
 from control.model.roster import Roster, machine_of
 from control.model.state import State
 from control.store.bindings import Bindings
@@ -15,6 +17,8 @@ from control.target.running import RunningTarget
 
 _SCANS_AT_ONCE = 8
 _STUCK_IMAGE_SEC = 10
+_LISTENERS_PER_HOST = 4
+_HANG_UP_SEC = 2
 
 
 class Detector:
@@ -68,7 +72,7 @@ class RollCall:
     """Finds the clients that an upstream gateway has left behind.
 
     Ceph does not say which of a machine's clients are a gateway's. But one that has closed its images has no write
-    under way, and one that still answers when the gateway has gone is some other program's.
+    under way, and one that still answers when the gateway's target has gone is some other program's.
     """
 
     def __init__(self, bindings: Bindings, images: Images) -> None:
@@ -103,6 +107,40 @@ class RollCall:
         # A target that ended meanwhile has left some uncalled, and fails this too.
         await target.call("spdk_get_version")
         return answers
+
+
+def answering_machines(roster: Roster, answers: Mapping[str, bool]) -> set[str]:
+    """Those that have clients besides ours, all of which answer."""
+    clients = without_ours(set(answers), roster)
+    return {machine_of(each) for each in clients} - {machine_of(each) for each in clients if not answers[each]}
+
+
+async def target_still_runs(state: State, roster: Roster, machines: set[str]) -> bool:
+    """Whether a listener that is not ours is being served. Upstream's target goes on when its control plane hangs."""
+    ours = {member.host_name for member in roster.live()}
+    by_host: dict[str, set[tuple[str, int]]] = {}
+    for listener in state.all(Listener):
+        if listener.host_name not in ours and listener.transport == "TCP":
+            wildcard = parse_address(listener.traddr).is_unspecified
+            addresses = [machine.strip("[]") for machine in machines] if wildcard else [listener.socket.address]
+            by_host.setdefault(listener.host_name, set()).update((each, listener.trsvcid) for each in addresses)
+    sockets = {each for found in by_host.values() for each in sorted(found)[:_LISTENERS_PER_HOST]}
+    # One of ours may have taken over the address, or the machine, under another host name.
+    sockets -= {path.socket[:2] for member in roster.live() for paths in member.report.paths.values() for path in paths}
+    return any(await asyncio.gather(*(_hangs_up(*each) for each in sockets)))
+
+
+async def _hangs_up(address: str, port: int) -> bool:
+    """The kernel accepts connections for a frozen process too, but only one that runs closes them."""
+    try:
+        async with asyncio.timeout(_HANG_UP_SEC):
+            reader, writer = await asyncio.open_connection(address, port)
+            with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
+                writer.write_eof()
+                await reader.read(1)
+    except OSError:
+        return False
+    return True
 
 
 def with_answers(roster: Roster, answers: Mapping[str, bool]) -> set[str]:
