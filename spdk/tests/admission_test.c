@@ -164,6 +164,10 @@ void spdk_bdev_io_get_buf(struct spdk_bdev_io *bdev_io, spdk_bdev_io_get_buf_cb 
     fail_msg("no test here needs a buffer");
 }
 
+void lane_note_returned(struct rbd_io *io)
+{
+}
+
 void lane_note_answer(struct lane *lane)
 {
     lane->admitted--;
