@@ -53,6 +53,21 @@ def test_a_write_limit_slows_writes_until_it_is_lifted(lab):
     assert lab.gateway.spdk("bdev_rbd_get_images")[0]["limits"] == {}
 
 
+def test_a_namespace_with_a_waiting_write_is_masked_at_once(lab):
+    export = lab.export()
+    host, place = lab.connect(export), {"subsystem_nqn": export.nqn, "nsid": export.nsid}
+    name, other = f"bdev_{export.uuid}", "nqn.2016-06.io.spdk:other"
+    lab.gateway.spdk("bdev_rbd_set_limits", name=name, bytes=1)
+    host.write(export.nsid, 0, bytes(512))
+    write = host.submit(host.write_command(export.nsid, 0, b"x" * 512))
+    host.flush(export.nsid)
+    lab.gateway.api.namespace_change_visibility(auto_visible=False, force=True, timeout=10, **place)
+    lab.gateway.api.namespace_add_host(host_nqn=other, timeout=10, **place)
+    assert (host.namespaces(), lab.connect(export.nqn, lab.gateway, host_nqn=other).namespaces()) == ([], [export.nsid])
+    lab.gateway.spdk("bdev_rbd_set_limits", name=name)
+    write.result(10).check()
+
+
 def test_a_masked_namespace_is_seen_by_its_hosts_alone_even_after_a_restart(lab):
     nqn = lab.export().nqn
     lab.export(nqn=nqn, no_auto_visible=True, wait=False)
