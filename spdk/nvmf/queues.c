@@ -8,6 +8,7 @@
 /* Beyond this part of the memory, a controller gets one I/O queue. */
 #define PLENTY_SHARE 2
 /* What one host may have once memory is short, and what discovery may have, which admits anybody. */
+#define SCARCE_SHARE 3
 #define HOST_SHARE 4
 #define DISCOVERY_SHARE 4
 
@@ -95,8 +96,8 @@ static enum refusal refusal_of(const struct spdk_nvmf_ctrlr *ctrlr)
         return REFUSAL_MEMORY;
     if (is_discovery(ctrlr) && g_discovery_bytes + least > g_budget.total_bytes / DISCOVERY_SHARE)
         return REFUSAL_DISCOVERY_SHARE;
-    if (!is_discovery(ctrlr) && !is_plenty_left_after(least) &&
-        bytes_of_host(ctrlr) > g_budget.total_bytes / HOST_SHARE)
+    bool is_scarce = g_reserved_bytes + least > g_budget.total_bytes - g_budget.total_bytes / SCARCE_SHARE;
+    if (!is_discovery(ctrlr) && is_scarce && bytes_of_host(ctrlr) > g_budget.total_bytes / HOST_SHARE)
         return REFUSAL_HOST_SHARE;
     return REFUSAL_NONE;
 }
