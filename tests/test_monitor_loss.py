@@ -3,8 +3,10 @@
 import time
 
 import pytest
+from support.direct import Disk, create_image
 from support.nvme import Ana
 from support.roster import incarnations
+from support.waiting import wait_for
 from support.writer import Writer
 
 pytestmark = pytest.mark.long
@@ -36,7 +38,7 @@ def test_a_stall_of_the_monitor_and_the_rosters_osd_takes_no_path_away(lab):
 
 
 @pytest.mark.lab(gateways=2)
-def test_a_gateway_that_stalls_without_monitors_goes_on_afterwards(lab, wait_for):
+def test_a_gateway_that_stalls_without_monitors_goes_on_afterwards(lab):
     first, second = lab.gateways
     export = lab.export(anagrpid=1)
     lab.owner(export, among=[first])
@@ -61,3 +63,18 @@ def test_a_gateway_that_stalls_without_monitors_goes_on_afterwards(lab, wait_for
         wait_for(lambda: any("no Ceph monitor" in each.reason for each in second.api.get_status().problems))
         lab.mon("resume")
         lab.owner(export, among=[second])
+
+
+@pytest.mark.lab(gateways=2)
+def test_a_stopped_gateways_watch_holds_up_no_write(lab):
+    """Only a blocklist entry or half a minute ends it."""
+    first, second = lab.gateways
+    disk = Disk(lab, create_image(lab, "image"), anagrpid=2)
+    lab.mon("pause")
+    first.stop()
+    lab.owner(disk.export, among=[second])
+    wait_for(lambda: not first.running, "the gateway to stop")
+    for _ in range(100):
+        disk.start_write(0, b"x" * 512).result(3).check()
+    lab.mon("resume")
+    disk.write_until_direct(b"y" * 512, 0)

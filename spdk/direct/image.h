@@ -54,7 +54,8 @@ struct direct_signals {
 /* lock.c's, which its jobs share with librados's thread. */
 struct direct_lock {
     struct header_listener listener;
-    rbd_image_t handle; /* that last took it by hand; for the keeper's jobs */
+    rbd_image_t handle;        /* that last took it by hand; for the keeper's jobs */
+    uint64_t next_takeover_ms; /* for those too */
     bool exclusive;
     atomic_bool by_hand; /* librbd no longer takes or gives up the lock by itself */
     atomic_bool acquiring;

@@ -5,9 +5,11 @@
 #include "direct/barrier.h"
 #include "rbd/fenced.h"
 #include "rbd/handover.h"
+#include "util/clock.h"
 
 /* Lets the requests that waited for the lock reach librbd, so that two writers take turns and both get on. */
 #define SHORTEST_HOLD_US 10000
+#define TAKEOVER_PAUSE_MS 5000
 
 static struct direct_image *image_of(struct header_listener *listener)
 {
@@ -92,10 +94,22 @@ static bool holds_lock(const struct direct_image *direct)
     return exit_if_fenced(rbd_is_exclusive_lock_owner(direct->image->io_handle, &owner)) == 0 && owner;
 }
 
+/* Between a release and an acquisition librbd waits for every watcher, up to 5 s for a dead one, and writes wait too.
+ */
+static bool is_time_to_take_over(struct direct_image *direct)
+{
+    if (coarse_now_ms() < direct->lock.next_takeover_ms)
+        return false;
+    if (header_watchers_answer(direct->image))
+        return true;
+    direct->lock.next_takeover_ms = coarse_now_ms() + TAKEOVER_PAUSE_MS;
+    return false;
+}
+
 /* librbd calls itself the owner while it is handing the lock over. Releasing waits for that to end. */
 static bool take_lock_over_from_librbd(struct direct_image *direct)
 {
-    if (!holds_lock(direct) || lock_acquire(direct) < 0)
+    if (!holds_lock(direct) || !is_time_to_take_over(direct) || lock_acquire(direct) < 0)
         return false;
     exit_if_fenced(rbd_lock_release(rbd_image_lock_holder(direct->image)));
     return lock_acquire(direct) == 0;

@@ -3,6 +3,9 @@
 #include "msgr/wire.h"
 #include "rbd/fenced.h"
 
+/* The least that an OSD takes. */
+#define ANSWER_TIMEOUT_MS 1000
+
 struct header_watch {
     _Atomic(struct header_listener *) listener;
     _Atomic uint64_t breaks;
@@ -16,6 +19,15 @@ struct header_watch {
 void header_watch_acknowledge(struct rbd_image *image, const struct notice *notice)
 {
     rados_notify_ack(image->pool, image->header_object, notice->id, notice->watch_handle, NULL, 0);
+}
+
+bool header_watchers_answer(struct rbd_image *image)
+{
+    /* Version 1, four bytes long, and of a type that nobody knows. */
+    static const char NOTICE[] = "\1\1\4\0\0\0\xff\xff\xff\xff";
+
+    return rados_notify2(image->pool, image->header_object, NOTICE, sizeof(NOTICE) - 1, ANSWER_TIMEOUT_MS, NULL,
+                         NULL) == 0;
 }
 
 static void on_notice(void *arg, uint64_t id, uint64_t handle, uint64_t notifier, void *data, size_t length)

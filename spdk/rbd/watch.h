@@ -44,3 +44,6 @@ uint64_t header_watch_breaks(const struct rbd_image *image);
 
 /* Any thread. It does not wait for the OSD. */
 void header_watch_acknowledge(struct rbd_image *image, const struct notice *notice);
+
+/* Blocks. Whether every watcher of the header answers a notice, which means nothing to them, within a second. */
+bool header_watchers_answer(struct rbd_image *image);
