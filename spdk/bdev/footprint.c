@@ -80,8 +80,8 @@ uint64_t footprint_next_copy_up(const struct rbd_bdev *rbd, const struct rbd_req
 {
     uint64_t unit = rbd->image.stripe_unit;
 
-    /* A zeroing creates no object, and a compare-and-write waits for its copy-up. */
-    if (spdk_likely(!rbd->image.has_snapshots) || !rbd->image.full_try ||
+    /* Any clone may have a snapshot by then. A zeroing creates no object, and a compare-and-write waits anyway. */
+    if (spdk_likely(!rbd->image.is_clone) || !rbd->image.full_try ||
         (request->operation != RBD_WRITE && request->operation != RBD_COPY))
         return NO_COPY_UP;
     for (uint64_t stripe = request->offset / unit; stripe * unit < request->offset + request->length; stripe++) {

@@ -22,9 +22,8 @@ static bool pool_is_full(const struct rbd_bdev *rbd)
 }
 
 /*
- * An OSD must not learn of room between a copy-up and its write. copy_up() in rbd/engine.c sees to that once the clone
- * is known to have a snapshot. No OSD is behind the map that a call carries, so a clone is written only once librbd has
- * the map that made room.
+ * An OSD must not learn of room between a copy-up and the change behind it: see copy_up() in rbd/engine.c. No OSD is
+ * behind the map that a call carries, so a clone is written only once librbd has the map that made room.
  */
 static bool librbd_may_lag(const struct rbd_bdev *rbd)
 {

@@ -53,7 +53,6 @@ struct rbd_image {
     _Atomic uint64_t size_bytes;
     pthread_mutex_t size_lock; /* for the jobs that read it, so that the latest size is stored last */
     atomic_bool gone, locked_for_good;
-    atomic_bool has_snapshots; /* kept for a clone only */
     atomic_uint users;
 
     /* App thread. */

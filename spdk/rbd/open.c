@@ -54,14 +54,6 @@ static int check_caches(struct rbd_image *image, struct job *job)
     return 0;
 }
 
-static void note_snapshots(struct rbd_image *image)
-{
-    rbd_snap_info_t end_of_list;
-
-    if (image->is_clone)
-        image->has_snapshots = rbd_snap_list(image->handle, &end_of_list, &(int){1}) != 0;
-}
-
 static int read_layout(struct rbd_image *image)
 {
     uint64_t size, overlap;
@@ -73,7 +65,6 @@ static int read_layout(struct rbd_image *image)
         (rc = rbd_get_overlap(image->handle, &overlap)) < 0)
         return rc;
     image->is_clone = overlap > 0;
-    note_snapshots(image);
     image->size_bytes = size;
     if (old_format)
         snprintf(image->header_object, sizeof(image->header_object), "%s.rbd", image->spec.rbd_name);
@@ -230,7 +221,6 @@ void rbd_image_follow_features(struct rbd_image *image)
 {
     rbd_image_t handle;
 
-    note_snapshots(image);
     /* librbd does not support a journal on an encrypted image, and the passphrases are gone. */
     if (!image->full_try || image->spec.encryption.count || image->locked_for_good || survives_refusals(image))
         return;
