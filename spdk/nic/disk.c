@@ -20,12 +20,28 @@ static int io_size(void)
 static struct spdk_bdev_module g_module = {.name = "nic_disk", .module_init = init_module, .get_ctx_size = io_size};
 SPDK_BDEV_MODULE_REGISTER(nic_disk, &g_module)
 
+static void put_channel(void *channel)
+{
+    spdk_put_io_channel(channel);
+}
+
+/* No I/O may be using it. */
+static void close_base(struct disk *disk, struct spdk_bdev_desc *base)
+{
+    if (disk->link_channel)
+        spdk_thread_send_msg(link_thread(disk->link), put_channel, disk->link_channel);
+    disk->link_channel = NULL;
+    link_put(disk->link);
+    disk->link = NULL;
+    spdk_bdev_close(base);
+}
+
 static void free_disk(void *arg)
 {
     struct disk *disk = arg;
 
     if (disk->base)
-        spdk_bdev_close(disk->base);
+        close_base(disk, disk->base);
     if (disk->destructed)
         spdk_bdev_destruct_done(&disk->bdev, 0);
     free(disk->bdev.name);
@@ -45,7 +61,12 @@ static int open_base(struct disk *disk, struct spdk_bdev_desc **base)
 {
     int rc = spdk_bdev_open_ext(disk->base_name, true, on_base_event, disk, base);
 
-    if (rc == 0 && (rc = spdk_bdev_module_claim_bdev_desc(*base, SPDK_BDEV_CLAIM_READ_MANY_WRITE_ONE, NULL, &g_module)))
+    if (rc < 0)
+        return rc;
+    rc = spdk_bdev_module_claim_bdev_desc(*base, SPDK_BDEV_CLAIM_READ_MANY_WRITE_ONE, NULL, &g_module);
+    if (rc == 0)
+        rc = link_get(spdk_bdev_desc_get_bdev(*base), &disk->link);
+    if (rc < 0)
         spdk_bdev_close(*base);
     return rc;
 }
@@ -68,7 +89,7 @@ static void base_released(struct spdk_io_channel_iter *iteration, int status)
 {
     struct disk *disk = spdk_io_channel_iter_get_io_device(iteration);
 
-    spdk_bdev_close(disk->departing);
+    close_base(disk, disk->departing);
     disk->departing = NULL;
     if (disk->destructed)
         spdk_io_device_unregister(disk, free_disk);
@@ -126,7 +147,8 @@ static int create_channel(void *disk, void *arg)
 
     channel->disk = disk;
     STAILQ_INIT(&channel->waiting);
-    return 0;
+    channel->answers = mailbox_open();
+    return channel->answers ? 0 : -ENOMEM;
 }
 
 static void destroy_channel(void *disk, void *arg)
@@ -134,6 +156,7 @@ static void destroy_channel(void *disk, void *arg)
     struct disk_channel *channel = arg;
 
     spdk_poller_unregister(&channel->retry);
+    mailbox_close(channel->answers);
     if (channel->base)
         spdk_put_io_channel(channel->base);
 }
@@ -145,7 +168,6 @@ static int take_after(struct disk *disk, struct spdk_bdev *base, uint64_t offset
     disk->offset_blocks = offset_bytes / base->blocklen;
     if (offset_bytes % base->blocklen || disk->offset_blocks >= base->blockcnt)
         return -ENOSPC;
-    disk->base_is_remote = strcmp(kind, "nvme") == 0;
     /* SPDK's AES-XTS starts afresh where a buffer ends inside a block, which garbles that block. */
     disk->needs_whole_blocks = strcmp(kind, "crypto") == 0;
     /* A host may change a page while it is being written, and Ceph's messages carry a checksum. */

@@ -9,18 +9,23 @@
 
 #include <stdatomic.h>
 
+#include "nic/link.h"
+
 struct disk {
     struct spdk_bdev bdev;
 
     /* Fixed. */
     char *base_name;
     uint64_t offset_blocks;
-    bool base_is_remote, base_uses_rdma, needs_whole_blocks, needs_stable_writes;
+    bool base_uses_rdma, needs_whole_blocks, needs_stable_writes;
 
     /* Read by reactors. */
     _Atomic(struct spdk_bdev_desc *) base; /* NULL while it is absent */
+    struct link *link;                     /* NULL for a local base. It changes only while no I/O can use a base */
     atomic_bool closing;
     atomic_uint waiting_ios;
+
+    struct spdk_io_channel *link_channel; /* to the base, on the link's thread */
 
     struct spdk_bdev_desc *departing; /* a removed base that channels may still be using */
     struct spdk_poller *search;
@@ -30,11 +35,18 @@ struct disk {
 struct disk_io {
     STAILQ_ENTRY(disk_io) link;
     struct iovec copy;
+
+    /* One try. */
+    struct letter letter;
+    struct spdk_bdev_desc *base;
+    enum spdk_bdev_io_status status;
+    bool try_again;
 };
 
 struct disk_channel {
     struct disk *disk;
-    struct spdk_io_channel *base;
+    struct spdk_io_channel *base; /* to a local base */
+    struct mailbox *answers;      /* from the link's thread */
     uint32_t in_flight;
     STAILQ_HEAD(, disk_io) waiting;
     struct spdk_poller *retry;

@@ -1,4 +1,7 @@
-/* A disk's I/O: passed to the base, and kept for another try when the fault is the path's. */
+/*
+ * A disk's I/O: passed to the base, and kept for another try when the fault is the path's. With a remote base, the
+ * steps from send_to_base() to end_try() run on the link's thread. All else runs on the front end's.
+ */
 #include "nic/disk.h"
 
 #include "spdk/env.h"
@@ -20,6 +23,11 @@ static struct disk_channel *channel_of(struct spdk_bdev_io *io)
     return spdk_io_channel_get_ctx(spdk_bdev_io_get_io_channel(io));
 }
 
+static struct spdk_bdev_io *io_of(struct letter *letter)
+{
+    return spdk_bdev_io_from_ctx(SPDK_CONTAINEROF(letter, struct disk_io, letter));
+}
+
 static bool splits_a_block(const struct spdk_bdev_io *io)
 {
     for (int i = 0; i < io->u.bdev.iovcnt; i++) {
@@ -35,6 +43,8 @@ static int prepare_copy(struct disk *disk, struct spdk_bdev_io *io)
     struct iovec *copy = &state_of(io)->copy;
     bool write = io->type == SPDK_BDEV_IO_TYPE_WRITE;
 
+    if (!write && io->type != SPDK_BDEV_IO_TYPE_READ)
+        return 0;
     if (!disk->base_uses_rdma && !(write && disk->needs_stable_writes) &&
         !(disk->needs_whole_blocks && splits_a_block(io)))
         return 0;
@@ -65,7 +75,7 @@ static bool is_path_fault(const struct disk *disk, const struct spdk_bdev_io *fa
     int type, code;
 
     /* The initiator's own failure, where no controller has answered: it found no path. */
-    if (disk->base_is_remote && failed->internal.status != SPDK_BDEV_IO_STATUS_NVME_ERROR)
+    if (disk->link && failed->internal.status != SPDK_BDEV_IO_STATUS_NVME_ERROR)
         return true;
     spdk_bdev_io_get_nvme_status(failed, &result, &type, &code);
     return type == SPDK_NVME_SCT_PATH ||
@@ -122,71 +132,110 @@ static void hold(struct disk_channel *channel, struct spdk_bdev_io *io)
         channel->retry = SPDK_POLLER_REGISTER(retry, channel, RETRY_PERIOD_US);
 }
 
+static void complete_or_hold(struct spdk_bdev_io *io)
+{
+    struct disk_channel *channel = channel_of(io);
+    struct disk_io *state = state_of(io);
+
+    channel->in_flight--;
+    finish_copy(io, state->status == SPDK_BDEV_IO_STATUS_SUCCESS);
+    if (state->try_again)
+        hold(channel, io);
+    else
+        spdk_bdev_io_complete(io, state->status);
+    release_if_unused(channel);
+}
+
+static void receive_from_link(struct letter *letter)
+{
+    t_load.saw_io = true;
+    complete_or_hold(io_of(letter));
+}
+
+static void end_try(struct spdk_bdev_io *io, enum spdk_bdev_io_status status, bool try_again)
+{
+    struct disk_channel *channel = channel_of(io);
+
+    t_load.in_flight--;
+    state_of(io)->status = status;
+    state_of(io)->try_again = try_again;
+    if (!channel->disk->link)
+        return complete_or_hold(io);
+    state_of(io)->letter.deliver = receive_from_link;
+    mailbox_post(channel->answers, &state_of(io)->letter);
+}
+
 static void completed(struct spdk_bdev_io *base_io, bool success, void *arg)
 {
     struct spdk_bdev_io *io = arg;
-    struct disk_channel *channel = channel_of(io);
 
-    channel->in_flight--;
-    t_load.in_flight--;
-    finish_copy(io, success);
-    if (!success && is_path_fault(channel->disk, base_io)) {
-        hold(channel, io);
+    if (!success && is_path_fault(channel_of(io)->disk, base_io)) {
+        end_try(io, SPDK_BDEV_IO_STATUS_FAILED, true);
     } else {
         int64_t latency_ticks = spdk_thread_get_last_tsc(NULL) - spdk_bdev_io_get_submit_tsc(base_io);
 
         t_load.saw_io = true;
         t_load.latency_ticks += spdk_max(latency_ticks, 0) / LATENCY_SAMPLES - t_load.latency_ticks / LATENCY_SAMPLES;
-        spdk_bdev_io_complete_base_io_status(io, base_io);
+        end_try(io, spdk_bdev_io_set_base_io_status(io, base_io), false);
     }
     spdk_bdev_free_io(base_io);
-    release_if_unused(channel);
 }
 
-static int send_to_base(struct disk_channel *channel, struct spdk_bdev_desc *base, struct spdk_bdev_io *io)
+static int submit_to_base(struct disk *disk, struct spdk_io_channel *channel, struct spdk_bdev_io *io)
 {
-    uint64_t first = io->u.bdev.offset_blocks + channel->disk->offset_blocks, count = io->u.bdev.num_blocks;
+    uint64_t first = io->u.bdev.offset_blocks + disk->offset_blocks, count = io->u.bdev.num_blocks;
+    struct spdk_bdev_desc *base = state_of(io)->base;
     struct iovec *copy = &state_of(io)->copy;
 
     switch (io->type) {
     case SPDK_BDEV_IO_TYPE_FLUSH:
-        return spdk_bdev_flush_blocks(base, channel->base, first, count, completed, io);
+        return spdk_bdev_flush_blocks(base, channel, first, count, completed, io);
     case SPDK_BDEV_IO_TYPE_UNMAP:
-        return spdk_bdev_unmap_blocks(base, channel->base, first, count, completed, io);
+        return spdk_bdev_unmap_blocks(base, channel, first, count, completed, io);
     case SPDK_BDEV_IO_TYPE_WRITE_ZEROES:
-        return spdk_bdev_write_zeroes_blocks(base, channel->base, first, count, completed, io);
+        return spdk_bdev_write_zeroes_blocks(base, channel, first, count, completed, io);
     case SPDK_BDEV_IO_TYPE_READ:
     case SPDK_BDEV_IO_TYPE_WRITE:
-        if (prepare_copy(channel->disk, io) < 0)
-            return -ENOMEM;
         return (io->type == SPDK_BDEV_IO_TYPE_READ ? spdk_bdev_readv_blocks : spdk_bdev_writev_blocks)(
-            base, channel->base, copy->iov_base ? copy : io->u.bdev.iovs, copy->iov_base ? 1 : io->u.bdev.iovcnt, first,
+            base, channel, copy->iov_base ? copy : io->u.bdev.iovs, copy->iov_base ? 1 : io->u.bdev.iovcnt, first,
             count, completed, io);
     default:
         return -ENOTSUP;
     }
 }
 
+static void send_to_base(struct spdk_bdev_io *io)
+{
+    struct disk *disk = channel_of(io)->disk;
+    struct spdk_io_channel **channel = disk->link ? &disk->link_channel : &channel_of(io)->base;
+
+    if (!*channel)
+        *channel = spdk_bdev_get_io_channel(state_of(io)->base);
+    t_load.in_flight++;
+    int rc = *channel ? submit_to_base(disk, *channel, io) : -ENOMEM;
+    if (rc < 0)
+        end_try(io, SPDK_BDEV_IO_STATUS_FAILED, rc == -ENOMEM);
+}
+
+static void receive_on_link(struct letter *letter)
+{
+    t_load.saw_io = true;
+    send_to_base(io_of(letter));
+}
+
 static void dispatch(struct disk_channel *channel, struct spdk_bdev_io *io)
 {
-    struct spdk_bdev_desc *base = channel->disk->base;
+    struct disk *disk = channel->disk;
 
-    if (channel->disk->closing)
+    if (disk->closing)
         return spdk_bdev_io_complete(io, SPDK_BDEV_IO_STATUS_FAILED);
-    if (!base || (!channel->base && !(channel->base = spdk_bdev_get_io_channel(base))))
+    if (!(state_of(io)->base = disk->base) || prepare_copy(disk, io) < 0)
         return hold(channel, io);
     channel->in_flight++;
-    t_load.in_flight++;
-    int rc = send_to_base(channel, base, io);
-    if (rc == 0)
-        return;
-    channel->in_flight--;
-    t_load.in_flight--;
-    finish_copy(io, false);
-    if (rc == -ENOMEM)
-        hold(channel, io);
-    else
-        spdk_bdev_io_complete(io, SPDK_BDEV_IO_STATUS_FAILED);
+    if (!disk->link)
+        return send_to_base(io);
+    state_of(io)->letter.deliver = receive_on_link;
+    link_post(disk->link, &state_of(io)->letter);
 }
 
 void disk_submit(struct spdk_io_channel *channel, struct spdk_bdev_io *io)

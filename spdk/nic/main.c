@@ -5,6 +5,7 @@
 #include "spdk/vhost.h"
 
 #include "nic/idle.h"
+#include "nic/link.h"
 #include "util/job.h"
 
 static long g_poll_us;
@@ -42,7 +43,7 @@ static int parse_option(int option, char *value)
 
 static void started(void *unused)
 {
-    if (g_poll_us && idle_start(g_poll_us) < 0)
+    if (link_start_threads() < 0 || (g_poll_us && idle_start(g_poll_us) < 0))
         _exit(EXIT_FAILURE);
 }
 

@@ -62,30 +62,23 @@ static void rpc_delete(struct spdk_jsonrpc_request *request, const struct spdk_j
 }
 SPDK_RPC_REGISTER("nic_disk_delete", rpc_delete, SPDK_RPC_RUNTIME)
 
+/* It begins and ends on the app thread. Its I/O runs on the link's, if the device has one. */
 struct transfer {
     struct spdk_jsonrpc_request *request;
     struct spdk_bdev_desc *bdev;
+    struct link *link;
     struct spdk_io_channel *channel;
     uint8_t *area;
     size_t size;
+    bool write;
+    int rc;
 };
 
-static void free_transfer(struct transfer *transfer)
-{
-    if (transfer->channel)
-        spdk_put_io_channel(transfer->channel);
-    if (transfer->bdev)
-        spdk_bdev_close(transfer->bdev);
-    spdk_dma_free(transfer->area);
-    free(transfer);
-}
-
-static void transferred(struct spdk_bdev_io *io, bool success, void *arg)
+static void finish_transfer(void *arg)
 {
     struct transfer *transfer = arg;
 
-    spdk_bdev_free_io(io);
-    if (success) {
+    if (transfer->rc == 0) {
         struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(transfer->request);
         char label[2 * LABEL_BYTES];
 
@@ -96,9 +89,39 @@ static void transferred(struct spdk_bdev_io *io, bool success, void *arg)
         spdk_json_write_object_end(w);
         spdk_jsonrpc_end_result(transfer->request, w);
     } else {
-        reply(transfer->request, -EIO);
+        reply(transfer->request, transfer->rc);
     }
-    free_transfer(transfer);
+    link_put(transfer->link);
+    if (transfer->bdev)
+        spdk_bdev_close(transfer->bdev);
+    spdk_dma_free(transfer->area);
+    free(transfer);
+}
+
+static void end_io(struct transfer *transfer, int rc)
+{
+    if (transfer->channel)
+        spdk_put_io_channel(transfer->channel);
+    transfer->rc = rc;
+    spdk_thread_send_msg(spdk_thread_get_app_thread(), finish_transfer, transfer);
+}
+
+static void transferred(struct spdk_bdev_io *io, bool success, void *transfer)
+{
+    spdk_bdev_free_io(io);
+    end_io(transfer, success ? 0 : -EIO);
+}
+
+static void begin_io(void *arg)
+{
+    struct transfer *transfer = arg;
+
+    if (!(transfer->channel = spdk_bdev_get_io_channel(transfer->bdev)))
+        return end_io(transfer, -ENOMEM);
+    int rc = (transfer->write ? spdk_bdev_write : spdk_bdev_read)(transfer->bdev, transfer->channel, transfer->area, 0,
+                                                                  transfer->size, transferred, transfer);
+    if (rc < 0)
+        end_io(transfer, rc);
 }
 
 /* A transfer is short, and closes the device when it ends. */
@@ -115,16 +138,16 @@ static int start_transfer(struct transfer *transfer, const struct params *p)
         return rc;
     transfer->size = p->label ? spdk_bdev_desc_get_block_size(transfer->bdev) : LABEL_AREA_BYTES;
     transfer->area = spdk_dma_zmalloc(transfer->size, 0, NULL);
-    transfer->channel = spdk_bdev_get_io_channel(transfer->bdev);
-    if (!transfer->area || !transfer->channel)
+    transfer->write = p->label != NULL;
+    if (!transfer->area)
         return -ENOMEM;
-    if (!p->label)
-        return spdk_bdev_read(transfer->bdev, transfer->channel, transfer->area, 0, transfer->size, transferred,
-                              transfer);
-    if (spdk_base64_get_decoded_len(strlen(p->label)) > LABEL_BYTES ||
-        spdk_base64_decode(transfer->area, &length, p->label) < 0)
+    if ((rc = link_get(spdk_bdev_desc_get_bdev(transfer->bdev), &transfer->link)) < 0)
+        return rc;
+    if (p->label && (spdk_base64_get_decoded_len(strlen(p->label)) > LABEL_BYTES ||
+                     spdk_base64_decode(transfer->area, &length, p->label) < 0))
         return -EINVAL;
-    return spdk_bdev_write(transfer->bdev, transfer->channel, transfer->area, 0, transfer->size, transferred, transfer);
+    spdk_thread_send_msg(transfer->link ? link_thread(transfer->link) : spdk_get_thread(), begin_io, transfer);
+    return 0;
 }
 
 /* Reads a device's label, and whether its first MiB is blank. Given a label, in base64, writes that instead. */
@@ -140,10 +163,8 @@ static void rpc_label(struct spdk_jsonrpc_request *request, const struct spdk_js
     if (rpc_decode(request, params, decoders, &p) && (transfer = rpc_alloc(request, sizeof(*transfer)))) {
         transfer->request = request;
         int rc = start_transfer(transfer, &p);
-        if (rc < 0) {
-            reply(request, rc);
-            free_transfer(transfer);
-        }
+        if (rc < 0)
+            end_io(transfer, rc);
     }
     free_params(&p);
 }
