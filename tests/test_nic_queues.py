@@ -62,3 +62,23 @@ def test_one_queue_serves_every_front_end_on_several_reactors(lab):
     for name in ("plain", "secret", "nvme"):
         card.detach(name)
     wait_for(lambda: not card.remains())
+
+
+def test_a_throttled_disk_leaves_room_in_the_queue(lab):
+    slow = lab.export()
+    other, name = lab.export(nqn=slow.nqn), f"bdev_{slow.uuid}"
+    card = Card(lab).start()
+    card.attach("slow", slow, front_end="vfio-user")
+    card.attach("other", other)
+    disk = card.disk("other")
+    transport = f"trtype:VFIOUSER traddr:{card.disks}/slow subnqn:nqn.2016-06.io.spdk:nic:slow"
+    load = ["-wrandwrite", "-o4096", "-q200", "-t1"]
+    lab.gateway.spdk("bdev_rbd_set_limits", name=name, written_bytes=1)
+    with ThreadPoolExecutor() as pool:
+        initiator = pool.submit(run, "nice", "spdk_nvme_perf", "--no-huge", "-s256", "-r", transport, *load)
+        try:
+            wait_for(lambda: lab.gateway.spdk("bdev_rbd_get_images", name=name)[0]["waiting"] >= 96, "writes to wait")
+            check_all_at_once([disk])
+        finally:
+            lab.gateway.spdk("bdev_rbd_set_limits", name=name)
+        assert "Total" in initiator.result().stdout

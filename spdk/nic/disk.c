@@ -147,6 +147,7 @@ static int create_channel(void *disk, void *arg)
 
     channel->disk = disk;
     STAILQ_INIT(&channel->waiting);
+    STAILQ_INIT(&channel->over_share);
     channel->answers = mailbox_open();
     return channel->answers ? 0 : -ENOMEM;
 }

@@ -48,7 +48,8 @@ struct disk_channel {
     struct spdk_io_channel *base; /* to a local base */
     struct mailbox *answers;      /* from the link's thread */
     uint32_t in_flight;
-    STAILQ_HEAD(, disk_io) waiting;
+    STAILQ_HEAD(, disk_io) waiting;    /* for a base or a path */
+    STAILQ_HEAD(, disk_io) over_share; /* of its link's queue */
     struct spdk_poller *retry;
     struct spdk_io_channel_iter *release;
 };

@@ -12,6 +12,8 @@
 
 #define RETRY_PERIOD_US 20000
 #define LATENCY_SAMPLES 32
+/* Of a gateway's queue of 128, so that a stuck or throttled disk leaves room for the others of its link. */
+#define QUEUE_SHARE 96
 
 static struct disk_io *state_of(struct spdk_bdev_io *io)
 {
@@ -138,6 +140,10 @@ static void complete_or_hold(struct spdk_bdev_io *io)
     struct disk_io *state = state_of(io);
 
     channel->in_flight--;
+    for (struct disk_io *next; channel->in_flight < QUEUE_SHARE && (next = STAILQ_FIRST(&channel->over_share));) {
+        STAILQ_REMOVE_HEAD(&channel->over_share, link);
+        dispatch(channel, spdk_bdev_io_from_ctx(next));
+    }
     finish_copy(io, state->status == SPDK_BDEV_IO_STATUS_SUCCESS);
     if (state->try_again)
         hold(channel, io);
@@ -229,6 +235,10 @@ static void dispatch(struct disk_channel *channel, struct spdk_bdev_io *io)
 
     if (disk->closing)
         return spdk_bdev_io_complete(io, SPDK_BDEV_IO_STATUS_FAILED);
+    if (channel->in_flight >= QUEUE_SHARE && disk->link && link_is_shared(disk->link)) {
+        STAILQ_INSERT_TAIL(&channel->over_share, state_of(io), link);
+        return;
+    }
     if (!(state_of(io)->base = disk->base) || prepare_copy(disk, io) < 0)
         return hold(channel, io);
     channel->in_flight++;

@@ -14,7 +14,7 @@ struct sender {
 struct link {
     LIST_ENTRY(link) entry;
     struct sender *sender;
-    uint32_t references;
+    atomic_uint references;
     char name[];
 };
 
@@ -102,6 +102,11 @@ void link_put(struct link *link)
     link->sender->links--;
     LIST_REMOVE(link, entry);
     free(link);
+}
+
+bool link_is_shared(const struct link *link)
+{
+    return link->references > 1;
 }
 
 struct spdk_thread *link_thread(const struct link *link)

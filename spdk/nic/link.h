@@ -19,6 +19,7 @@ int link_get(const struct spdk_bdev *bdev, struct link **link);
 void link_put(struct link *link);
 
 /* On any thread. */
+bool link_is_shared(const struct link *link);
 struct spdk_thread *link_thread(const struct link *link);
 /* For I/O: SPDK runs only a few messages in each round, and aborts when too many wait. */
 void link_post(const struct link *link, struct letter *letter);
