@@ -15,6 +15,8 @@ from control.model.config import Config
 from control.store.ceph import Threads
 
 _SIGN_OFF_SEC = 5
+# More than handing over and signing off may take.
+_LONGEST_STOP_SEC = 20
 
 
 async def run(config: Config) -> None:
@@ -39,6 +41,8 @@ async def run(config: Config) -> None:
         serve_metrics(node, callers)
         await server.start(node)
         await stop.wait()
+        # The kernel then ends us and so the target, even if a call to Ceph blocks the event loop.
+        signal.alarm(_LONGEST_STOP_SEC)
         await node.hand_over()
         for task in running:
             task.cancel()

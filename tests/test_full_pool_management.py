@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from support.full import full
 from support.roster import incarnations
 from support.waiting import wait_for
 
@@ -55,3 +56,10 @@ def test_a_gateway_that_starts_on_a_full_pool_keeps_its_records_and_removes_an_i
     lab.gateway.api.namespace_delete(subsystem_nqn=export.nqn, nsid=export.nsid, i_am_sure=True)
     assert not lab.rbd("ls")
     assert not groups(lab, export.nqn)
+
+
+def test_a_gateway_stops_promptly_while_its_own_pool_is_full(lab):
+    lab.export()
+    with full(lab):
+        lab.gateway.stop()
+        wait_for(lambda: not lab.gateway.running, "the gateway to stop", 15)

@@ -28,6 +28,8 @@ class Bulletin:
         # Not the state object: whoever watches that may be taken for an upstream gateway.
         self._object = cluster.group_object("gateways")
         self.readers: list[Callable[[Hint], None]] = []
+        # Kept when `listen` is cancelled: freeing it would block the event loop for as long as the pool is full.
+        self._watch: Any = None
 
     def post(self, hint: Hint) -> None:
         with contextlib.suppress(GatewayError):
@@ -52,10 +54,10 @@ class Bulletin:
         while True:
             try:
                 lost.clear()
-                handle = await threads(watch)
+                self._watch = await threads(watch)
                 await lost.wait()
                 with ceph_errors(f"stop watching {self._object.name}"):
-                    await threads(handle.close)
+                    await threads(self._watch.close)
             except GatewayError as error:
                 log.warning("%s", error)
                 await asyncio.sleep(1)
