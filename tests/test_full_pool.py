@@ -279,6 +279,33 @@ def test_what_other_clients_ask_of_the_lock_owner_ends_and_harms_no_data(lab):
     assert disk.read(0, MIB) == expected[:OBJECT] + OLD + expected[OBJECT + BLOCK : MIB]
 
 
+@long
+def test_a_flatten_whose_copy_up_is_refused_leaves_the_parents_data(lab):
+    """The OSD refuses the large call and takes the small one behind it, as one does that finds room in between."""
+    data = b"p" * (16 * MIB)
+    rbd.RBD().create(lab.ioctx, "parent", len(data), order=23)
+    with lab.image("parent") as parent:
+        parent.write(data, 0)
+        parent.create_snap("base")
+    rbd.RBD().clone(lab.ioctx, "parent", "base", lab.ioctx, "clone", order=23, clone_format=2)
+    lab.rbd("snap", "create", "clone@old")
+    disk = Disk(lab, "clone")
+    disk.write_until_direct(NEW, 0)
+    expected = NEW + data[BLOCK:]
+    lab.ceph("tell", "osd.0", "config", "set", "osd_max_write_size", "4")
+    with lab.image("clone") as image, pytest.raises(rbd.Error):
+        image.flatten()
+    assert disk.read(8 * MIB, MIB) == data[:MIB]
+
+    lab.ceph("tell", "osd.0", "config", "set", "osd_max_write_size", "90")
+    lab.rbd("flatten", "--no-progress", "clone")
+    assert lab.image_bytes("clone") == expected
+    assert_object_map_is_right(lab, "clone")
+    disk.write_until_direct(NEW, 8 * MIB)
+    assert lab.image_bytes("clone@old") == data
+    assert_object_map_is_right(lab, "clone@old")
+
+
 @contextlib.contextmanager
 def data_held(gateway, byte):
     """Stalls a connection to Ceph in the middle of a write that consists of this byte."""

@@ -1,4 +1,5 @@
-// With maps.h, all that the target takes from Ceph's internal headers. It is one unit because those compile slowly.
+// With these two, all that the target takes from Ceph's internal headers. It is one unit because those compile slowly.
+#include "flatten.h"
 #include "maps.h"
 
 #include <boost/asio/post.hpp>
@@ -134,11 +135,6 @@ struct ceph_authorizer {
 };
 
 // Classes are laid out by our copy of the headers, which only the same release is sure to agree with.
-static bool library_matches_headers()
-{
-    return strcmp(ceph_version_to_str(), CEPH_HEADERS_VERSION) == 0;
-}
-
 static const char *messenger_obstacle(CephContext *cct)
 {
     if (!library_matches_headers())
