@@ -26,7 +26,7 @@ test-long: python ## Run the tests that take long
 	$(LAB) test -m long $(ARGS)
 
 test-sanitized: python ## Run the data path's tests and a short chaos on 8 reactors; SANITIZER=address or thread
-	$(LAB) test -p support.sanitized --sanitizer $(SANITIZER) -m "not long" --ignore tests/unit \
+	$(LAB) test -p support.sanitized --sanitizer $(SANITIZER) -m "not long" --ignore=tests/unit \
 		-k "test_direct or test_admission or test_chaos or test_buffer_shares" $(ARGS)
 
 fuzz: python ## Fuzz the direct path's decoders for ten minutes; ARGS are libFuzzer's

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+from support.nvme import NvmeError
 from support.roster import incarnations, read_roster
 from support.waiting import wait_for
 from support.writer import Writer
@@ -115,7 +116,7 @@ def test_a_change_of_group_is_undone_and_made_again_later(lab):
         cold.set_active(True)
         write.result(60).check()
         new_path = lab.connect(stuck, lab.owner(stuck, among=[second]))
-        assert wait_for(lambda: new_path.execute(new_path.read_command(stuck.nsid, 0, 1)).data) == NEW
+        assert wait_for(lambda: new_path.read(stuck.nsid, 0, 1), ignore=NvmeError) == NEW
     assert writer.longest_stall_s < 3
     assert incarnations(lab) == before
 
