@@ -5,12 +5,11 @@
 
 /*
  * Two things only look lost. Each open image has a lock-free queue in librbd, whose pointers are tagged; our code has
- * no such call. And while the heartbeat visits the reactors, only a message in DPDK's memory, which is not searched,
- * has it.
+ * no such call. And a visit to all reactors travels in a message in DPDK's memory, which is not searched.
  */
 const char *__lsan_default_suppressions(void)
 {
-    return "leak:posix_memalign\nleak:spdk_for_each_thread\n";
+    return "leak:posix_memalign\nleak:spdk_for_each_\n";
 }
 
 static void rpc_find_leaks(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
