@@ -5,6 +5,7 @@ import struct
 
 import pytest
 import rbd
+from support.coded import CODED_POOL, create_coded_pool
 from support.nvme import Command, Io, Status
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -111,14 +112,12 @@ def test_a_rados_namespace_keeps_images_of_one_name_apart(lab):
 
 @pytest.mark.lab(osds=3, store="bluestore")
 def test_an_erasure_coded_data_pool(lab):
-    lab.ceph("osd", "erasure-code-profile", "set", "two-one", "k=2", "m=1", "crush-failure-domain=osd")
-    lab.ceph("osd", "pool", "create", "coded", "4", "erasure", "two-one")
-    lab.ceph("osd", "pool", "set", "coded", "allow_ec_overwrites", "true")
-    lab.ceph("osd", "pool", "application", "enable", "coded", "rbd")
-    export, model = lab.export(8 * MIB, rbd_data_pool_name="coded"), bytearray(8 * MIB)
+    export, model = lab.export(8 * MIB, rbd_data_pool_name=create_coded_pool(lab, CODED_POOL)), bytearray(8 * MIB)
     exercise(lab.connect(export), export.nsid, model, 5, steps=40)
     assert lab.image_bytes(export.image) == model
-    with lab.rados.open_ioctx("coded") as coded:
+    (path,) = lab.gateway.api.list_data_paths().namespaces
+    assert path.direct_ios and "osd_error" not in path.fallbacks
+    with lab.rados.open_ioctx(CODED_POOL) as coded:
         assert any(each.key.startswith("rbd_data.") for each in coded.list_objects())
 
 

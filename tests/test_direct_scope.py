@@ -125,13 +125,3 @@ def test_a_replicated_data_pool_goes_direct(lab):
 @pytest.mark.lab(config={"spdk.direct_path": False})
 def test_one_setting_turns_it_off(lab):
     assert_stays_on_librbd(Disk(lab, create_image(lab, "image")), "direct_path is off")
-
-
-@pytest.mark.long
-@pytest.mark.lab(osds=3, store="bluestore")
-def test_an_erasure_coded_data_pool_stays_on_librbd(lab):
-    lab.ceph("osd", "erasure-code-profile", "set", "small", "k=2", "m=1", "crush-failure-domain=osd")
-    lab.ceph("osd", "pool", "create", "coded", "4", "erasure", "small")
-    lab.ceph("osd", "pool", "set", "coded", "allow_ec_overwrites", "true")
-    lab.rbd("create", "--size=4M", "--data-pool=coded", "image")
-    assert_stays_on_librbd(Disk(lab, "image"), "erasure-coded")

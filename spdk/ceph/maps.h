@@ -10,6 +10,27 @@
 #include "osd/OSDMap.h"
 #pragma GCC diagnostic pop
 
+// An OSD can hold several shards of an erasure-coded PG, each a PG of its own to it, and only one of them takes
+// requests. That is the first in the order in which the map stores a pg_temp: with allow_ec_optimizations, the shards
+// that are fit to be the primary come before the others. Objecter::_calc_target() and PeeringState choose in the same
+// way.
+inline ceph_pg_route find_primary(const OSDMap &map, pg_t pg)
+{
+    const pg_pool_t &pool = *map.get_pg_pool(pg.pool());
+    std::vector<int> acting;
+    int primary;
+
+    map.pg_to_acting_osds(pg, &acting, &primary);
+    if (!pool.is_erasure())
+        return {primary, CEPH_NO_SHARD, map.get_epoch()};
+    if (map.has_pgtemp(pg))
+        acting = map.pgtemp_primaryfirst(pool, acting);
+    auto place = std::ranges::find(acting, primary);
+    if (place == acting.end())
+        return {-1, CEPH_NO_SHARD, map.get_epoch()};
+    return {primary, map.pgtemp_undo_primaryfirst(pool, pg, shard_id_t(place - acting.begin())).id, map.get_epoch()};
+}
+
 // One pool's PG-to-primary table. Mapping 100,000 PGs takes about a second, so each is mapped when a request first
 // needs it, as librados does. An entry is a function of a map that never changes, so any thread may fill it in.
 struct ceph_pg_table {
@@ -30,13 +51,13 @@ struct ceph_pg_table {
   private:
     ceph_pg_route fill_in(int64_t pool, uint32_t pg) const
     {
-        ceph_pg_route found{-1, map->get_epoch()};
+        ceph_pg_route found = find_primary(*map, pg_t(pg, pool));
         uint64_t first = 0;
 
-        map->pg_to_acting_osds(pg_t(pg, pool), nullptr, &found.primary);
         // Reactors look up their requests in each map that they see. One that missed a map resends, to be safe.
         auto before = std::bit_cast<ceph_pg_route>(earlier ? (*earlier)[pg].load(std::memory_order_relaxed) : 0);
-        if (before.since && before.primary == found.primary)
+        // A primary keeps its requests through all other changes of the acting set, and runs them again after peering.
+        if (before.since && before.primary == found.primary && before.shard == found.shard)
             found.since = before.since;
         if (!(*entries)[pg].compare_exchange_strong(first, std::bit_cast<uint64_t>(found), std::memory_order_relaxed))
             return std::bit_cast<ceph_pg_route>(first);
@@ -66,12 +87,17 @@ inline ceph_address export_address(const entity_addr_t &from)
     return to;
 }
 
+inline bool has_known_type(const pg_pool_t &pool)
+{
+    return pool.is_replicated() || pool.is_erasure();
+}
+
 inline const char *pool_obstacle(const pg_pool_t *pool)
 {
     if (!pool)
         return "the pool does not exist";
-    if (!pool->is_replicated())
-        return "the data pool is erasure-coded";
+    if (!has_known_type(*pool))
+        return "the pool is neither replicated nor erasure-coded";
     if (pool->is_tier() || pool->has_tiers())
         return "the pool has a cache tier";
     return pool->has_flag(pg_pool_t::FLAG_EIO) ? "the pool has the eio flag" : nullptr;
@@ -99,7 +125,7 @@ struct Placement {
         pool.id = id;
         pool.obstacle = pool_obstacle(info);
         // A write that was sent before the pool got a cache tier must still be seen through, so that keeps its table.
-        if (!info || !info->is_replicated() || info->has_flag(pg_pool_t::FLAG_EIO))
+        if (!info || !has_known_type(*info) || info->has_flag(pg_pool_t::FLAG_EIO))
             return;
         pool.refused_before = info->get_last_force_op_resend();
         pool.reads_paused = map->test_flag(CEPH_OSDMAP_PAUSERD);

@@ -44,9 +44,12 @@ struct ceph_osd {
     uint32_t up_since;           /* an epoch, or 0 while it is down */
 };
 
+#define CEPH_NO_SHARD (-1)
+
 struct ceph_pg_route {
-    int32_t primary; /* -1 while there is none */
-    uint32_t since;  /* OSDs may silently drop a request from an epoch before this one */
+    int32_t primary : 24; /* -1 while there is none */
+    int32_t shard : 8;    /* the primary's part of an erasure-coded PG; CEPH_NO_SHARD in a replicated pool */
+    uint32_t since;       /* OSDs may silently drop a request from an epoch before this one */
 };
 
 struct ceph_pool {

@@ -106,11 +106,7 @@ static void describe_write(struct osd_call *call, uint32_t offset, const struct 
     call->access = OSD_WRITES;
     call->snaps = grant->snaps;
     call->op_count = 2;
-    /*
-     * Only librbd may create an object, so the call must fail if it is gone. A stat would make the OSD count the call
-     * as a read too, and run such calls one at a time. This fails in the same way, and RBD's data objects have no OMAP.
-     */
-    call->ops[0] = (struct osd_op){OSD_OP_OMAP_CLEAR};
+    call->ops[0] = (struct osd_op){OSD_OP_ASSERT_EXISTS}; /* only librbd may create an object */
     call->ops[1] = (struct osd_op){OSD_OP_WRITE, offset, call->data.length};
 }
 

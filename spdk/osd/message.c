@@ -48,7 +48,7 @@ static void put_routing(uint8_t **at, const struct msgr_identity *identity, cons
     put_u64(at, call->objects->pool);
     put_u32(at, envelope->pg);
     put_u32(at, -1); /* no preferred OSD */
-    put_u8(at, -1);  /* no shard */
+    put_u8(at, envelope->shard);
     put_u32(at, envelope->hash);
     put_u32(at, envelope->epoch);
     put_u32(at, FLAG_ON_DISK | FLAG_KNOWN_REDIRECT | (envelope->full_try ? FLAG_FULL_TRY : 0) |
@@ -77,10 +77,19 @@ static void put_object(uint8_t **at, const struct osd_call *call)
     put_object_name(at, call);
 }
 
-/* Ceph's ceph_osd_op, as an extent. */
-static void put_op(uint8_t **at, const struct osd_op *op)
+/*
+ * Both ops fail if the object is missing. Ceph's statistics count a stat as a read, so it is used only in erasure-coded
+ * pools, which refuse all changes of an OMAP. It costs no I/O there either, and librbd guards writes to clones with it.
+ */
+static enum osd_opcode existence_check(const struct osd_envelope *envelope)
 {
-    put_u16(at, op->code);
+    return envelope->shard == CEPH_NO_SHARD ? OSD_OP_CLEAR_OMAP : OSD_OP_STAT;
+}
+
+/* Ceph's ceph_osd_op, as an extent. */
+static void put_op(uint8_t **at, const struct osd_op *op, const struct osd_envelope *envelope)
+{
+    put_u16(at, op->code == OSD_OP_ASSERT_EXISTS ? existence_check(envelope) : op->code);
     put_u32(at, 0); /* flags */
     put_u64(at, op->offset);
     put_u64(at, op->length);
@@ -109,7 +118,7 @@ struct msgr_message osd_encode_call(uint8_t *room, const struct msgr_identity *i
     put_object(&at, call);
     put_u16(&at, call->op_count);
     for (unsigned i = 0; i < call->op_count; i++)
-        put_op(&at, &call->ops[i]);
+        put_op(&at, &call->ops[i], envelope);
     put_snapshots(&at, call);
     put_u32(&at, envelope->attempt);
     put_u64(&at, identity->features);

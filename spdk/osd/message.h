@@ -22,12 +22,13 @@ enum osd_message_type {
     MESSAGE_OSD_BACKOFF = 61
 };
 
-/* From Ceph's src/include/rados.h. */
+/* From Ceph's src/include/rados.h, but for the last. */
 enum osd_opcode {
     OSD_OP_READ = 0x1201,
     OSD_OP_STAT = 0x1202,
     OSD_OP_WRITE = 0x2201,
-    OSD_OP_OMAP_CLEAR = 0x2217,
+    OSD_OP_CLEAR_OMAP = 0x2217,     /* a write that changes nothing, since RBD's data objects have no OMAP */
+    OSD_OP_ASSERT_EXISTS = 0x10000, /* before a write: fails with ENOENT, where the write would create the object */
 };
 
 /* The numbered objects that hold one image's data. */
@@ -67,7 +68,8 @@ struct osd_call {
 struct osd_envelope {
     uint64_t tid;
     uint32_t epoch, pg, hash;
-    uint32_t attempt : 31;
+    int32_t shard : 8;
+    uint32_t attempt : 23;
     uint32_t full_try : 1; /* a full OSD answers it, where it would drop any other write */
     uint32_t mtime_sec, mtime_nsec;
 };

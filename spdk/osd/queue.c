@@ -210,6 +210,7 @@ static void enqueue(struct peer *peer, struct osd_request *request, const struct
     request->osd = peer->osd;
     request->envelope.epoch = peer->sender->map->epoch;
     request->envelope.pg = route->pg_number;
+    request->envelope.shard = route->pg.shard;
     request->envelope.hash = route->hash;
     request->queued_ms = peer->used_ms = coarse_now_ms();
     osd_link_enqueue(&peer->link, request);
@@ -345,14 +346,15 @@ static enum primary_state state_of(const struct peer *primary)
 
 /*
  * A full OSD drops writes without a word, and nobody could stop waiting for one. So the resend is a write that changes
- * nothing, as RBD's data objects have no OMAP. Once that is answered no earlier copy can land, and the request fails
- * with ENOSPC. It never gets its data back, since the OSD would take that for a repeat.
+ * nothing. An erasure-coded pool refuses that op, but logs the request's id all the same. Once it is answered no
+ * earlier copy can land, and the request fails with ENOSPC. It never gets its data back, since the OSD would take that
+ * for a repeat.
  */
 static void call_off(struct osd_request *request)
 {
     request->envelope.full_try = true;
     request->call.op_count = 1;
-    request->call.ops[0] = (struct osd_op){OSD_OP_OMAP_CLEAR};
+    request->call.ops[0] = (struct osd_op){OSD_OP_CLEAR_OMAP};
     request->call.data.length = 0;
     request->call.data_crc = NULL;
 }

@@ -15,7 +15,8 @@ namespace
 {
 
 constexpr int OSDS = 1000, OSDS_PER_HOST = 10;
-constexpr int64_t LARGE_POOL = 1, SMALL_POOL = 2;
+constexpr int64_t LARGE_POOL = 1, SMALL_POOL = 2, CODED_POOL = 3, OPTIMIZED_POOL = 4;
+constexpr int DATA_SHARDS = 4, SHARDS = 6;
 constexpr uint32_t LARGE_PGS = 100000, SMALL_PGS = 256, UPMAPS = 10000;
 constexpr uint64_t FEATURES = CEPH_FEATURES_SUPPORTED_DEFAULT | CEPH_FEATURE_RESERVED;
 
@@ -47,9 +48,18 @@ ceph::bufferlist encode_crush(float first_weight)
                           {{"host", "host" + std::to_string(osd / OSDS_PER_HOST)}, {"root", "default"}});
     }
     crush.add_simple_rule("replicated", "default", "host", "", "firstn", pg_pool_t::TYPE_REPLICATED);
+    crush.add_simple_rule("coded", "default", "host", "", "indep", pg_pool_t::TYPE_ERASURE);
     crush.finalize();
     crush.encode(encoded, FEATURES);
     return encoded;
+}
+
+// As the monitors do for allow_ec_optimizations: only the first shard and the parity shards can be the primary.
+void optimize(pg_pool_t &pool)
+{
+    pool.set_flag(pg_pool_t::FLAG_EC_OPTIMIZATIONS);
+    for (int shard = 1; shard < DATA_SHARDS; shard++)
+        pool.nonprimary_shards.insert(shard_id_t(shard));
 }
 
 // The monitors' side: the true map, and the message with the epochs that are yet to be sent.
@@ -69,11 +79,16 @@ struct Cluster {
                 change.new_weight[osd] = CEPH_OSD_IN;
                 change.new_xinfo[osd].features = CEPH_FEATURES_ALL;
             }
-            for (auto [id, pgs] : {std::pair{LARGE_POOL, LARGE_PGS}, {SMALL_POOL, SMALL_PGS}}) {
+            for (int64_t id : {LARGE_POOL, SMALL_POOL, CODED_POOL, OPTIMIZED_POOL}) {
                 pg_pool_t &pool = change.new_pools[id];
+                uint32_t pgs = id == LARGE_POOL ? LARGE_PGS : SMALL_PGS;
+                bool coded = id >= CODED_POOL;
 
-                pool.type = pg_pool_t::TYPE_REPLICATED;
-                pool.size = 3;
+                pool.type = coded ? pg_pool_t::TYPE_ERASURE : pg_pool_t::TYPE_REPLICATED;
+                pool.size = coded ? SHARDS : 3;
+                pool.crush_rule = coded ? 1 : 0;
+                if (id == OPTIMIZED_POOL)
+                    optimize(pool);
                 pool.object_hash = CEPH_STR_HASH_RJENKINS;
                 pool.set_flag(pg_pool_t::FLAG_HASHPSPOOL);
                 pool.set_pg_num(pgs);
@@ -110,6 +125,14 @@ struct Cluster {
     void set_primary(int64_t pool, uint32_t pg, int osd)
     {
         commit([&](Change &change) { change.new_primary_temp[pg_t(pg, pool)] = osd; });
+    }
+
+    // `acting` is in the order of the shards.
+    void set_acting(int64_t pool, uint32_t pg, const std::vector<int> &acting)
+    {
+        std::vector<int> stored = map->pgtemp_primaryfirst(*map->get_pg_pool(pool), acting);
+
+        commit([&](Change &change) { change.new_pg_temp[pg_t(pg, pool)] = {stored.begin(), stored.end()}; });
     }
 
     void send_whole_map_instead()
@@ -258,7 +281,7 @@ void a_request_is_resent_only_if_its_pg_may_have_moved(void **)
     View sent = cluster.maps.view();
     int home = route(sent, 0).primary;
 
-    route(sent, 1);
+    assert_int_equal(route(sent, 1).shard, CEPH_NO_SHARD);
     cluster.set_primary(SMALL_POOL, 0, (home + 1) % OSDS);
     cluster.blocklist();
     View view = cluster.deliver();
@@ -287,6 +310,60 @@ void a_request_is_resent_only_if_its_pg_may_have_moved(void **)
     assert_int_equal(route(view, SMALL_PGS).primary, cluster.primary(SMALL_POOL, SMALL_PGS));
 }
 
+void a_request_goes_to_the_primarys_shard_and_is_resent_only_if_that_changes(void **)
+{
+    constexpr int NONE = CRUSH_ITEM_NONE;
+    struct Primary {
+        int osd, shard;
+        bool operator==(const Primary &) const = default;
+    };
+    const struct {
+        std::vector<int> acting;
+        Primary plain, optimized;
+    } steps[] = {
+        {{10, 11, 12, 13, 14, 15}, {10, 0}, {10, 0}},
+        {{10, NONE, 12, 13, 14, 15}, {10, 0}, {10, 0}},
+        {{NONE, 11, 12, 13, 14, 15}, {11, 1}, {14, 4}},
+        {{NONE, 14, 12, 13, 14, 15}, {14, 1}, {14, 4}}, // one OSD has two shards
+        {{NONE, NONE, 14, 13, NONE, 14}, {14, 2}, {14, 5}},
+        {{14, 11, 14, 13, 15, 14}, {14, 0}, {14, 0}},
+        {{NONE, NONE, NONE, NONE, NONE, 15}, {15, 5}, {15, 5}},
+    };
+
+    for (int64_t pool : {CODED_POOL, OPTIMIZED_POOL}) {
+        Cluster cluster(pool);
+        View view = cluster.maps.view();
+        Primary last{route(view, 0).primary, route(view, 0).shard};
+
+        assert_null(view->pools[0].obstacle);
+        assert_true(last == (Primary{cluster.primary(pool, 0), 0}));
+        for (const auto &step : steps) {
+            Primary expected = pool == CODED_POOL ? step.plain : step.optimized;
+
+            cluster.set_acting(pool, 0, step.acting);
+            view = cluster.deliver();
+            assert_int_equal(route(view, 0).primary, expected.osd);
+            assert_int_equal(route(view, 0).shard, expected.shard);
+            assert_int_equal(route(view, 0).since == view->epoch, std::exchange(last, expected) != expected);
+        }
+        cluster.set_primary(pool, 0, 99); // which has no shard
+        assert_int_equal(route(cluster.deliver(), 0).primary, -1);
+    }
+}
+
+void the_next_shard_takes_over_from_an_osd_that_is_down(void **)
+{
+    // Even one that is unfit, until it has asked for a pg_temp.
+    for (int64_t pool : {CODED_POOL, OPTIMIZED_POOL}) {
+        Cluster cluster(pool);
+
+        cluster.commit([&](Change &change) { change.new_state[cluster.primary(pool, 0)] = CEPH_OSD_UP; });
+        ceph_pg_route found = route(cluster.deliver(), 0);
+        assert_int_equal(found.primary, cluster.primary(pool, 0));
+        assert_int_equal(found.shard, 1);
+    }
+}
+
 void a_whole_map_inside_an_incremental_leaves_older_tables_alone(void **)
 {
     Cluster cluster(SMALL_POOL), twin(SMALL_POOL);
@@ -312,6 +389,8 @@ int main()
         cmocka_unit_test(no_epoch_waits_for_a_large_pool_to_be_mapped),
         cmocka_unit_test(tables_agree_with_ceph_through_every_kind_of_change),
         cmocka_unit_test(a_request_is_resent_only_if_its_pg_may_have_moved),
+        cmocka_unit_test(a_request_goes_to_the_primarys_shard_and_is_resent_only_if_that_changes),
+        cmocka_unit_test(the_next_shard_takes_over_from_an_osd_that_is_down),
         cmocka_unit_test(a_whole_map_inside_an_incremental_leaves_older_tables_alone),
     };
     rados_t unconnected;

@@ -11,6 +11,8 @@
 #define OSDS 2
 #define PATIENCE_MS 10000
 #define BANNER_BYTES 26
+#define BYTES_BEFORE_SHARD 23
+#define BYTES_FROM_SHARD_TO_OPS 132 /* with no prefix and no RADOS namespace */
 
 /* Its connection is the newest one that it has accepted. */
 struct osd {
@@ -20,6 +22,8 @@ struct osd {
     unsigned requests;
     uint64_t tid; /* of the latest */
     uint32_t attempt;
+    int8_t shard;
+    uint16_t first_op;
     size_t skip;
     uint8_t last_of_greeting;
     unsigned control_frames;
@@ -78,6 +82,10 @@ static void note_frame(struct osd *osd)
     }
     get_u64(&header);
     osd->tid = get_u64(&header);
+    get_bytes(&front, BYTES_BEFORE_SHARD);
+    osd->shard = get_u8(&front);
+    get_bytes(&front, BYTES_FROM_SHARD_TO_OPS);
+    osd->first_op = get_u16(&front);
     get_bytes(&front, front.left - 4 - 8);
     osd->attempt = get_u32(&front);
     osd->requests++;
@@ -171,6 +179,10 @@ static enum reason submit(struct trial *trial, enum osd_opcode code, uint32_t le
                             {&DATA, 0, length},
                             .snaps = &NO_SNAPSHOTS};
 
+    if (code == OSD_OP_WRITE) {
+        call.ops[call.op_count++] = call.ops[0];
+        call.ops[0] = (struct osd_op){OSD_OP_ASSERT_EXISTS};
+    }
     *trial = (struct trial){{call, note_done}};
     return osd_submit(g_sender, &trial->request);
 }
@@ -202,7 +214,7 @@ static int set_up(void **state)
     *map =
         (struct map){{1, 1, OSDS, &map->pool, map->osds}, {.id = 1, .pg_count = OSDS, .pgs = FAKE_PG_TABLE(map->pgs)}};
     for (int i = 0; i < OSDS; i++) {
-        map->pgs[i] = (struct ceph_pg_route){i, 1};
+        map->pgs[i] = (struct ceph_pg_route){i, CEPH_NO_SHARD, 1};
         map->osds[i] = (struct ceph_osd){listen_on_loopback(&g_osds[i].listener, 8), 1};
         g_osds[i].fd = -1;
         g_osds[i].mode = CEPH_MODE_CRC;
@@ -260,7 +272,7 @@ TEST(a_write_follows_its_pg_but_not_into_a_full_pool)
 
     send_one(&write, OSD_OP_WRITE);
     struct map *map = next_map();
-    map->pgs[0] = (struct ceph_pg_route){1, map->map.epoch};
+    map->pgs[0] = (struct ceph_pg_route){1, CEPH_NO_SHARD, map->map.epoch};
     map->pool.writes_paused = true;
     run_a_while();
     assert_true(!write.done && g_osds[1].requests == 0);
@@ -268,6 +280,35 @@ TEST(a_write_follows_its_pg_but_not_into_a_full_pool)
     RUN_UNTIL(g_osds[1].requests && g_osds[1].tid == g_osds[0].tid);
     answer(&g_osds[1], 0, 0);
     RUN_UNTIL(write.done);
+}
+
+TEST(a_write_names_its_shard_and_follows_it_within_one_osd)
+{
+    struct trial write;
+
+    send_one(&write, OSD_OP_WRITE);
+    assert_true(g_osds[0].shard == -1 && g_osds[0].first_op == OSD_OP_CLEAR_OMAP);
+    answer(&g_osds[0], 0, 0);
+    RUN_UNTIL(write.done);
+
+    next_map()->pgs[0].shard = 2;
+    send_one(&write, OSD_OP_WRITE);
+    assert_true(g_osds[0].shard == 2 && g_osds[0].first_op == OSD_OP_STAT);
+    uint64_t tid = g_osds[0].tid;
+    struct map *map = next_map();
+    map->pgs[0] = (struct ceph_pg_route){0, 0, map->map.epoch};
+    RUN_UNTIL(g_osds[0].attempt == 1);
+    assert_true(g_osds[0].tid == tid && g_osds[0].shard == 0 && g_osds[0].first_op == OSD_OP_STAT);
+
+    /* A stat alone would be a read, which the OSD does not compare with the ids of earlier writes. */
+    map = next_map();
+    map->pool.full = true;
+    map->pgs[0].since = map->map.epoch;
+    RUN_UNTIL(g_osds[0].attempt == 2);
+    assert_int_equal(g_osds[0].first_op, OSD_OP_CLEAR_OMAP);
+    answer(&g_osds[0], -EOPNOTSUPP, 0);
+    RUN_UNTIL(write.done);
+    assert_int_equal(write.request.result, -ENOSPC);
 }
 
 TEST(a_write_to_a_pool_that_fills_is_called_off_and_never_passes_for_done)
@@ -413,6 +454,7 @@ int main(void)
         WITH_OSDS(a_short_read_is_filled_with_zeros),
         WITH_OSDS(a_lost_write_is_resent_with_its_id_in_whatever_mode_and_a_lost_read_is_given_back),
         WITH_OSDS(a_write_follows_its_pg_but_not_into_a_full_pool),
+        WITH_OSDS(a_write_names_its_shard_and_follows_it_within_one_osd),
         WITH_OSDS(a_write_to_a_pool_that_fills_is_called_off_and_never_passes_for_done),
         WITH_OSDS(a_write_that_cannot_be_resent_is_given_back_only_when_its_copy_is_void),
         WITH_OSDS(a_write_is_seen_through_when_its_pool_gets_a_tier),
