@@ -13,8 +13,9 @@ from statistics import median
 from support.card import NODE, Card
 from support.lab import MIB, Lab
 
+from .images import Contents
 from .processes import confine_ceph, cpu_list, cpu_s, initiator, profiling, spdk_perf
-from .setup import create_image, in_turn, new_cluster
+from .setup import in_turn, new_cluster
 from .tables import print_heading, print_row, with_spread
 
 IMAGE_MIB = 256
@@ -92,7 +93,7 @@ def _set_up(lab: Lab, card_cpu: int, other_cpus: list[int]) -> list[Side]:
     new_cluster(lab)
     gateway = lab.add_gateway(cpus=cpu_list(other_cpus))
     for name in ("librbd", "direct", "gateway"):
-        create_image(lab.ioctx, name, IMAGE_MIB * MIB, filled=True)
+        Contents.filled(IMAGE_MIB * MIB).create(lab, name)
     config = {"nic.poll_us": "", "spdk.tgt_cmd_extra_args": ""}  # The shipped defaults.
     ours = Card(lab, NODE).start(config, str(card_cpu))
     peer = Card(lab, NODE - 1).start(config | {"spdk.direct_path": False}, str(card_cpu))

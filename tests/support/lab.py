@@ -7,6 +7,7 @@ import shutil
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 import rados
@@ -36,6 +37,8 @@ class Export:
 class Lab:
     pool = "rbd"
     shared = Path("/lab/shared")  # The same path in the gateways and in the guest.
+    rados: Any  # Both are None until the first reset.
+    ioctx: Any
 
     def __init__(self):
         self.gateways: list[Gateway] = []

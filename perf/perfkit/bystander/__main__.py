@@ -9,8 +9,9 @@ from support.lab import Lab
 
 from ..arguments import names, positive
 from ..datapath import sides
-from ..datapath.measure import WARMUP_S, Method, initiator_command
-from ..datapath.workloads import FILLED, WORKLOADS, Workload
+from ..datapath.layouts import FILLED
+from ..datapath.measure import Method, initiator_command
+from ..datapath.workloads import WARMUP_S, WORKLOADS, Workload
 from ..processes import Load, confine_ceph, initiator
 from ..setup import in_turn, new_cluster
 from . import report
@@ -52,7 +53,7 @@ def _options() -> argparse.Namespace:
 
 
 def _measure(side: sides.Target, workload: Workload, case: str, method: Method) -> Load:
-    command = [*initiator_command(side, workload, method), "-L"]
+    command = initiator_command(side, workload, method)
     starved_after_s = 0 if case == ALONE else STARVED_AFTER_S
     with initiator(command, method.seconds, f"{workload.name} on {side.name}, {case},", starved_after_s) as load:
         pass
@@ -66,7 +67,7 @@ def _run(lab: Lab, options: argparse.Namespace) -> report.Results:
     os.sched_setaffinity(0, other_cpus)
     new_cluster(lab)
     create_pool(lab)
-    started = [sides.start(lab, name, [own_cpu], {}, options.release) for name in options.sides]
+    started = [sides.start(lab, name, [own_cpu], sides.Settings(release=options.release)) for name in options.sides]
     confine_ceph(other_cpus)
     method = Method(options.seconds, other_cpus[-1], profile=False)
     cases = [ALONE, *options.neighbours]

@@ -11,13 +11,15 @@ from support.nvme import Admin, Command, Controller
 from support.nvme.controller import NUMBER_OF_QUEUES
 from support.waiting import wait_for
 
+from ..datapath.layouts import Layout
 from ..datapath.sides import Target
-from ..datapath.workloads import KIB, MIB, Layout
+from ..images import KIB, MIB, OBJECT, Contents
 
 POOL = "neighbour"
-LAYOUT = Layout("neighbour", total_bytes=256 * MIB, data_pool=POOL)
+IMAGE_BYTES = 256 * MIB
+LAYOUT = Layout("neighbour", (Contents.filled(IMAGE_BYTES, data_pool=POOL),))
 HOST_NQN = "nqn.2016-06.io.spdk:neighbour"
-BLOCK, OBJECT = 512, 4 * MIB
+BLOCK = 512
 LIMIT_MIB_PER_S = 1
 
 
@@ -89,10 +91,10 @@ def beside(side: Target, neighbour: Neighbour, most_queues: int) -> Iterator[Non
     queues = _queues_granted(side, most_queues)
     with Controller(side.gateway.addr, nqn, host_nqn=HOST_NQN, io_queues=queues) as host:
         # As on a volume in use: the gateway holds the lock, and has written to every object.
-        for offset in range(0, LAYOUT.total_bytes, OBJECT):
+        for offset in range(0, IMAGE_BYTES, OBJECT):
             host.write(1, offset // BLOCK, b"n" * BLOCK)
         neighbour.set_trouble(side, True)
-        flood = Flood(host, 1, BLOCK, LAYOUT.total_bytes, neighbour.io_bytes)
+        flood = Flood(host, 1, BLOCK, IMAGE_BYTES, neighbour.io_bytes)
         flood.fill()
         wait_for(_sending_has_ended, "the neighbour's queues to fill")
         started, earlier_bytes = time.monotonic(), flood.written_bytes

@@ -5,16 +5,20 @@ import contextlib
 import itertools
 import os
 import sys
+import time
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from support.lab import Lab
 
-from ..arguments import names, positive
+from ..arguments import names, positive, setting
 from ..processes import confine_ceph
 from ..setup import in_turn, new_cluster
 from . import report, sides
+from .layouts import Life
 from .measure import Method, applies, measure
-from .workloads import SUITES, WORKLOADS, Workload
+from .workloads import SUITES, TARGETS, WORKLOADS, Suite
 
 
 def _options() -> argparse.Namespace:
@@ -22,7 +26,8 @@ def _options() -> argparse.Namespace:
     add = parser.add_argument
     add("--quick", action="store_true", help="3 rounds of 3 s, in place of 5 rounds of 5 s")
     add("--json", action="store_true", help="print the medians as JSON")
-    add("--workloads", type=names([*SUITES, *WORKLOADS]), default=["main"], help=f"names, or of {', '.join(SUITES)}")
+    groups = ["targets", *SUITES]
+    add("--workloads", type=names([*groups, *WORKLOADS]), default=["main"], help=f"names, or of {', '.join(groups)}")
     add("--sides", type=names(sides.SIDES), help=f"of {', '.join(sides.SIDES)}; default: ours,stock,tuned")
     add("--release", default="", metavar="COMMIT", help="adds the side `release`: our gateway as of this commit or tag")
     add("--rounds", type=positive)
@@ -30,7 +35,9 @@ def _options() -> argparse.Namespace:
     add("--cores", type=positive, default=1, help="for the side under test; Ceph and the initiator get the rest")
     add("--osds", type=positive, default=1)
     add("--store", choices=["memstore", "bluestore"], default="memstore")
-    add("--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="for our gateway, and the release's")
+    repeated: dict[str, Any] = {"action": "append", "default": [], "type": setting}
+    add("--set", **repeated, metavar="SECTION.KEY=VALUE", help="for our gateway, and the release's")
+    add("--tune", **repeated, metavar="KEY=VALUE", help="for `tuned`: an option of Ceph's client, or clients=N")
     add("--profile", action="store_true", help="print where each run's CPU time goes")
     add("--output", default="perf/results/bench", metavar="STEM", help="in the checkout, for .json, .md and .png")
     options = parser.parse_args()
@@ -43,32 +50,35 @@ def _options() -> argparse.Namespace:
     options.seconds = options.seconds or (3 if options.quick else 5)
     if options.cores >= len(os.sched_getaffinity(0)):
         parser.error("Ceph and the initiator need a CPU besides those of --cores")
-    if not all("=" in setting for setting in options.set):
-        parser.error("--set takes SECTION.KEY=VALUE")
+    if "targets" in options.workloads:
+        options.workloads += TARGETS
     return options
 
 
-def _run_suite(lab: Lab, workloads: list[Workload], options: argparse.Namespace, cpus: list[int]) -> report.Results:
+def _run_suite(lab: Lab, suite: Suite, options: argparse.Namespace, cpus: list[int]) -> report.Results:
     own_cpus, other_cpus = cpus[: options.cores], cpus[options.cores :]
-    new_cluster(lab, osds=options.osds, store=options.store)
-    config = dict(setting.split("=", 1) for setting in options.set)
-    started = [sides.start(lab, name, own_cpus, config, options.release) for name in options.sides]
+    began = time.monotonic()
+    new_cluster(lab, osds=max(options.osds, suite.least_osds), store=options.store)
+    if suite.prepare:
+        suite.prepare(lab)
+    settings = sides.Settings(dict(options.set), dict(options.tune), options.release)
+    started = [sides.start(lab, name, own_cpus, settings) for name in options.sides]
     confine_ceph(other_cpus)
     method = Method(options.seconds, other_cpus[-1], options.profile)
     results: report.Results = {}
     # The OSD's first use of new memory is slow, and would count against whichever side came first.
-    for workload, side in itertools.product(workloads, started):
-        if workload.layout.single_use and applies(side, workload):
+    for workload, side in itertools.product(suite.workloads, started):
+        if workload.layout.life is Life.SINGLE_USE and applies(side, workload):
             measure(side, workload, method)
     for turn in range(options.rounds):
-        for workload in workloads:
+        for workload in suite.workloads:
             for side in in_turn(started, turn):
                 if not applies(side, workload):
                     continue
                 sample = measure(side, workload, method)
                 results.setdefault(workload.name, {}).setdefault(side.name, []).append(sample)
-                figures = f"{sample.iops:9,.0f} IOPS {sample.cpu_us:7.1f} µs {sample.cores:6.3f} cores"
-                print(f"{turn + 1}/{options.rounds} {workload.name:24} {side.name:12} {figures}", file=sys.stderr)
+                run = f"{time.monotonic() - began:3.0f} s {turn + 1}/{options.rounds} {workload.name:26} {side.name:12}"
+                print(run, sample, file=sys.stderr)
     for gateway in lab.gateways:
         gateway.kill()
     return results
@@ -81,8 +91,8 @@ def main() -> None:
     results: report.Results = {}
     with contextlib.closing(Lab()) as lab:
         for name, suite in SUITES.items():
-            if chosen := [each for each in suite if {name, each.name} & set(options.workloads)]:
-                results |= _run_suite(lab, chosen, options, cpus)
+            if chosen := [each for each in suite.workloads if {name, each.name} & set(options.workloads)]:
+                results |= _run_suite(lab, replace(suite, workloads=chosen), options, cpus)
     print(report.summary(results) if options.json else report.table(results))
     if {"ours", "release"} <= set(options.sides):
         print(f"\n{report.against_release(results, options.release)}", file=sys.stderr if options.json else sys.stdout)

@@ -6,18 +6,20 @@ import subprocess
 import time
 from dataclasses import dataclass
 
-from ..fio import total_iops
+from ..fio import p99_us, total_iops
 from ..processes import cpu_s, initiator, profiling, spdk_perf, usage
-from .sides import TUNED_CLIENT, TUNED_PREFIX, Side, Target
-from .workloads import Workload
+from . import keys, tuning
+from .sides import PORT, TLS_PORT, Side, Target
+from .snapshots import each_second
+from .workloads import WARMUP_S, Workload
 
-WARMUP_S = 1
 READ_PERCENT = 70
 
 
 @dataclass(frozen=True)
 class Sample:
     iops: float
+    p99_us: float
     cores: float
     threads: int
     memory_mib: float
@@ -25,6 +27,9 @@ class Sample:
     @property
     def cpu_us(self) -> float:
         return self.cores * 1e6 / self.iops if self.iops else 0
+
+    def __str__(self) -> str:
+        return f"{self.iops:9,.0f} IOPS {self.cpu_us:7.1f} µs {self.cores:6.3f} cores, p99 {self.p99_us:9,.0f} µs"
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,9 @@ class Method:
     profile: bool
 
 
-def _observe(pids: list[int], method: Method) -> tuple[float, int, float]:
+def _observe(pids: list[int], workload: Workload, method: Method) -> tuple[float, int, float]:
     """Cores in use, threads and memory, from the end of the warm-up to just before the end of the run."""
-    time.sleep(WARMUP_S)
+    time.sleep(workload.warmup_s)
     with profiling(pids) if method.profile else contextlib.nullcontext():
         started, spent_s = time.monotonic(), cpu_s(pids)
         time.sleep(method.seconds - 0.1)
@@ -46,13 +51,19 @@ def _observe(pids: list[int], method: Method) -> tuple[float, int, float]:
 
 
 def initiator_command(side: Target, workload: Workload, method: Method) -> list[str]:
-    transport = f"trtype:TCP adrfam:IPv4 traddr:{side.gateway.addr} trsvcid:4420 subnqn:{side.nqn(workload.layout)}"
+    layout = workload.layout
+    port = TLS_PORT if layout.tls else PORT
+    transport = f"trtype:TCP adrfam:IPv4 traddr:{side.gateway.addr} trsvcid:{port} subnqn:{side.nqn(layout)}"
+    if layout.tls:
+        transport += f" hostnqn:{keys.TLS_HOST_NQN}"
+    if workload.mix:
+        shape = workload.connections, workload.depth, workload.warmup_s, method.seconds
+        return ["nvme_spread", transport, hex(1 << method.initiator_cpu), *map(str, (*shape, *workload.mix))]
     load = workload.pattern, workload.io_bytes, workload.depth
-    if workload.one_queue:
-        values = transport, hex(1 << method.initiator_cpu), *load, WARMUP_S, method.seconds
-        return ["nvme_spread", *map(str, values)]
     command = spdk_perf(transport, method.initiator_cpu, *load, method.seconds, memory_mib=512)
-    command += ["--no-shst-notification", "-a", str(WARMUP_S)]
+    command += ["--no-shst-notification", "-L", "-a", str(workload.warmup_s)]
+    if layout.tls:
+        command += ["-S", "ssl", "--psk-path", str(keys.tls_key_file())]
     if workload.pattern == "randrw":
         command += ["-M", str(READ_PERCENT)]
     if workload.digests:
@@ -62,16 +73,19 @@ def initiator_command(side: Target, workload: Workload, method: Method) -> list[
 
 def _through_target(side: Target, workload: Workload, method: Method) -> Sample:
     side.wait_optimized(workload.layout)
+    if workload.layout.locked:
+        side.take_locks(workload.layout)
     pids = list(side.gateway.processes())
-    if workload.pattern == "idle":
-        return Sample(0, *_observe(pids, method))
+    if not (workload.pattern or workload.mix):
+        return Sample(0, 0, *_observe(pids, workload, method))
     command = initiator_command(side, workload, method)
+    snapshots = each_second(side.lab, side.images[workload.layout]) if workload.snapshots else contextlib.nullcontext()
     try:
-        with initiator(command, method.seconds, f"{workload.name} on {side.name}") as load:
-            observed = _observe(pids, method)
+        with initiator(command, method.seconds, f"{workload.name} on {side.name}") as load, snapshots:
+            observed = _observe(pids, workload, method)
     except SystemExit as failure:
         raise SystemExit(f"{failure}\n{side.gateway.logs()[-3000:]}") from None
-    return Sample(load.iops, *observed)
+    return Sample(load.iops, load.p99_us, *observed)
 
 
 def _through_fio(side: Side, workload: Workload, method: Method) -> Sample:
@@ -88,20 +102,24 @@ def _through_fio(side: Side, workload: Workload, method: Method) -> Sample:
         "ramp_time": WARMUP_S + 1,
         "runtime": method.seconds + 1,
     }
-    command = ["taskset", "-c", side.cpus, *TUNED_PREFIX, "fio", "--output-format=json", "--thread", "--time_based"]
-    command += ["--norandommap", "--gtod_reduce=1", *(f"--{key}={value}" for key, value in job.items())]
-    environment = os.environ | {"CEPH_ARGS": " ".join(f"--{key}={value}" for key, value in TUNED_CLIENT.items())}
+    command = ["taskset", "-c", side.cpus, *tuning.PREFIX, "fio", "--output-format=json", "--thread", "--time_based"]
+    command += ["--norandommap", "--disable_slat=1", *(f"--{key}={value}" for key, value in job.items())]
+    environment = os.environ | {
+        "CEPH_ARGS": " ".join(f"--{key}={value}" for key, value in tuning.CLIENT_OPTIONS.items())
+    }
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as fio:
         time.sleep(1)  # fio does not say when its I/O starts, so the window keeps clear of that.
-        observed = _observe([fio.pid], method)
+        observed = _observe([fio.pid], workload, method)
         output = fio.communicate()[0]
     if fio.returncode:
         raise SystemExit(f"{workload.name} failed on {side.name}:\n{output[-3000:]}")
-    return Sample(total_iops(output), *observed)
+    return Sample(total_iops(output), p99_us(output), *observed)
 
 
 def applies(side: Side, workload: Workload) -> bool:
-    return isinstance(side, Target) or (workload.layout.count == 1 and not workload.digests)
+    layout = workload.layout
+    needs_target = workload.digests or layout.tls or layout.luks or layout.locked or not workload.pattern
+    return isinstance(side, Target) or not needs_target
 
 
 def measure(side: Side, workload: Workload, method: Method) -> Sample:

@@ -18,6 +18,7 @@ COLORS = {
     "tuned": "#3f6fb5",
     "fio-rbd": "#d9a441",
 }
+DECIMALS = {"iops": 0, "cpu_us": 1, "p99_us": 0}
 TOLERANCE = 0.05
 
 
@@ -32,8 +33,7 @@ def _median(samples: list[Sample], figure: str) -> float:
 def summary(results: Results) -> str:
     figures = {
         workload: {
-            side: {figure: round(_median(samples, figure), 2) for figure in ("iops", "cpu_us")}
-            for side, samples in sides.items()
+            side: {figure: round(_median(samples, figure), 2) for figure in DECIMALS} for side, samples in sides.items()
         }
         for workload, sides in results.items()
     }
@@ -41,17 +41,19 @@ def summary(results: Results) -> str:
 
 
 def _rows(results: Results) -> Iterator[list[str]]:
-    yield ["Workload", "Side", "IOPS", "CPU µs per I/O", "Cores", "Threads", "Ours: IOPS", "Ours: I/O per CPU"]
+    own = ["IOPS", "CPU µs per I/O", "p99 µs", "Cores", "Threads"]
+    yield ["Workload", "Side", *own, "Ours: IOPS", "Ours: I/O per CPU", "Ours: p99"]
     for workload, sides in results.items():
         ours = sides.get("ours")
         for side, samples in sides.items():
             busy = bool(samples[0].iops)
-            figures, ratios = ["", ""], ["", ""]
+            figures, ratios = [""] * 3, [""] * 3
             if busy:
-                figures = [with_spread(_values(samples, "iops"), 0), with_spread(_values(samples, "cpu_us"), 1)]
+                figures = [with_spread(_values(samples, figure), decimals) for figure, decimals in DECIMALS.items()]
             if ours and busy and side != "ours":
                 ratios[0] = f"{_median(ours, 'iops') / _median(samples, 'iops'):.2f}x"
                 ratios[1] = f"{_median(samples, 'cpu_us') / _median(ours, 'cpu_us'):.2f}x"
+                ratios[2] = f"{_median(ours, 'p99_us') / _median(samples, 'p99_us'):.2f}x"
             # Threads are the first round's, before the images of later workloads were opened.
             yield [workload, side, *figures, f"{_median(samples, 'cores'):.3f}", str(samples[0].threads), *ratios]
 

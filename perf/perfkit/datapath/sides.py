@@ -1,37 +1,34 @@
 """The things compared. Each gets the same CPUs, its own node and its own images."""
 
 import contextlib
-import platform
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
 
 import rbd
 from support.lab import Lab
-from support.nvme import Ana, Controller
+from support.nvme import HOST_NQN, Ana, Controller, NvmeError
 from support.waiting import wait_for
 
+from ..images import MIB
 from ..processes import cpu_list
 from ..setup import open_subsystem
-from .workloads import MIB, Layout
+from . import keys, tuning
+from .layouts import PASSPHRASE, Layout, Life
 
-LIBRARIES = f"/usr/lib/{platform.machine()}-linux-gnu"
 SOCKET = "/var/tmp/spdk.sock"
-# Integrity stays as it is on every side: cephx, and CRCs on all messages.
-TUNED_CLIENT = {
-    "rbd_cache": "false",
-    "rbd_io_scheduler": "none",
-    "rbd_disable_zero_copy_writes": "false",
-    "ms_async_op_threads": "1",
-    "librados_thread_count": "1",
-    "objecter_inflight_ops": "0",
-    "objecter_inflight_op_bytes": "0",
-    "ms_dispatch_throttle_bytes": "0",
-    "ms_tcp_prefetch_max_size": "65536",
-    "throttler_perf_counter": "false",
-    "perf": "false",
-    **{f"debug_{part}": "0/0" for part in ("ms", "rbd", "rados", "objecter", "auth", "monc", "throttle", "finisher")},
-}
-TUNED_PREFIX = ["chrt", "--batch", "0", "env", f"LD_PRELOAD={LIBRARIES}/libmimalloc.so.3"]
+BLOCK = 512
+PORT, TLS_PORT = 4420, 4421
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: dict[str, str] = field(default_factory=dict)  # Of our gateways.
+    trial: dict[str, str] = field(default_factory=dict)  # Of `tuned`, in place of the best known.
+    release: str = ""
 
 
 class Side(ABC):
@@ -40,10 +37,10 @@ class Side(ABC):
         self.images: dict[Layout, list[str]] = {}
 
     @abstractmethod
-    def attach(self, nqn: str, images: list[str]) -> None: ...
+    def attach(self, layout: Layout) -> None: ...
 
     @abstractmethod
-    def detach(self, nqn: str, images: list[str]) -> None: ...
+    def detach(self, layout: Layout) -> None: ...
 
     @abstractmethod
     def awake(self) -> contextlib.AbstractContextManager[None]: ...
@@ -54,17 +51,20 @@ class Side(ABC):
     def export(self, layout: Layout) -> None:
         """Once, and while it is awake."""
         if layout not in self.images:
-            self.images[layout] = layout.create(self.lab.ioctx, self.name)
-            self.attach(self.nqn(layout), self.images[layout])
+            self.images[layout] = layout.create(self.lab, self.name)
+            self.attach(layout)
 
     @contextlib.contextmanager
     def serving(self, layout: Layout) -> Iterator[None]:
         with self.awake():
             self.export(layout)
             yield
-            if layout.single_use:
-                self.detach(self.nqn(layout), self.images[layout])
-                for image in self.images.pop(layout):
+            if layout.life is Life.KEPT:
+                return
+            self.detach(layout)
+            images = self.images.pop(layout)
+            if layout.life is Life.SINGLE_USE:
+                for image in images:
                     wait_for(lambda image=image: not rbd.RBD().remove(self.lab.ioctx, image), ignore=rbd.ImageBusy)
 
 
@@ -88,8 +88,16 @@ class Target(Side):
         """Limits the layout's first image; 0 lifts the limit."""
 
     def wait_optimized(self, layout: Layout) -> None:
-        with Controller(self.gateway.addr, self.nqn(layout), io_queues=0) as host:
-            wait_for(lambda: list(host.ana_states().values()) == [Ana.OPTIMIZED] * layout.count, "every namespace")
+        def optimized() -> bool:
+            with Controller(self.gateway.addr, self.nqn(layout), io_queues=0) as host:
+                return list(host.ana_states().values()) == [Ana.OPTIMIZED] * len(layout.images)
+
+        wait_for(optimized, "every namespace", ignore=(OSError, NvmeError))
+
+    def take_locks(self, layout: Layout) -> None:
+        with Controller(self.gateway.addr, self.nqn(layout)) as host:
+            for nsid, image in enumerate(layout.images, 1):
+                host.write(nsid, image.size // BLOCK - 1, b"w" * BLOCK)
 
 
 class Ours(Target):
@@ -97,17 +105,44 @@ class Ours(Target):
 
     def __init__(self, lab: Lab, name: str, cpus: list[int], config: dict[str, str], release: str = "") -> None:
         super().__init__(lab, name, cpus)
-        self.launch(config, release=release)
+        self.launch(keys.CONFIG | config, release=release)
         self.gateway.pause()
 
-    def attach(self, nqn: str, images: list[str]) -> None:
-        api = self.gateway.api
-        open_subsystem(self.gateway, nqn, no_group_append=True)
-        for image in images:
-            api.namespace_add(subsystem_nqn=nqn, rbd_pool_name=self.lab.pool, rbd_image_name=image, block_size=512)
+    def attach(self, layout: Layout) -> None:
+        if layout.life is Life.TAKEN_OVER:
+            self._restart_target()
+        gateway, nqn = self.gateway, self.nqn(layout)
+        fields: dict[str, Any] = {"subsystem_nqn": nqn, "rbd_pool_name": self.lab.pool, "block_size": BLOCK}
+        if layout.tls:
+            open_subsystem(gateway, nqn, HOST_NQN, no_group_append=True)
+            gateway.api.add_host(subsystem_nqn=nqn, host_nqn=keys.TLS_HOST_NQN, psk=keys.tls_key_file().read_text())
+            gateway.api.create_listener(
+                nqn=nqn, host_name=gateway.host, traddr=gateway.addr, trsvcid=TLS_PORT, secure=True
+            )
+        else:
+            open_subsystem(gateway, nqn, no_group_append=True)
 
-    def detach(self, nqn: str, images: list[str]) -> None:
-        self.gateway.api.delete_subsystem(subsystem_nqn=nqn, force=True)
+        def add(nsid: int, image: str) -> None:
+            gateway.api.namespace_add(nsid=nsid, rbd_image_name=image, **fields)
+
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(8) as pool:
+            if layout.luks:
+                key_id = stack.enter_context(keys.passphrase_served(gateway, nqn))
+                fields["encryption_entries"] = [{"format": "luks2", "key_id": key_id}]
+            list(pool.map(add, itertools.count(1), self.images[layout]))
+
+    def _restart_target(self) -> None:
+        """Leaves nothing in any cache. The other layouts' images are open again before the run starts."""
+        old = self.gateway.target_pid
+        self.gateway.kill_target()
+        wait_for(lambda: self.gateway.target_pid not in (None, old), "a new target")
+        self.gateway.wait_ready()
+        for layout in self.images:
+            if layout.life is Life.KEPT:
+                self.wait_optimized(layout)
+
+    def detach(self, layout: Layout) -> None:
+        self.gateway.api.delete_subsystem(subsystem_nqn=self.nqn(layout), force=True)
 
     def throttle(self, layout: Layout, mib_per_s: int) -> None:
         namespace = {"subsystem_nqn": self.nqn(layout), "nsid": 1}
@@ -119,12 +154,11 @@ class Stock(Target):
 
     prefix: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
-    client_limit = 32
-    client_options: dict[str, str] | None = None
 
     def __init__(self, lab: Lab, name: str, cpus: list[int]) -> None:
         super().__init__(lab, name, cpus)
-        self.opened = 0
+        self._clients: dict[str, str] = {}  # Their names, by number and options.
+        self._opened = itertools.count()
         target = ["/opt/stock/nvmf_tgt", "--wait-for-rpc", "-u", "-r", SOCKET, "--no-huge", "-s", "4096"]
         self.launch({}, "lab-tools", [*self.prefix, *target, "-m", f"[{self.cpus}]", *self.flags])
         # A veth copies zero-copy sends anyway, so here they would only cost the peer more.
@@ -136,28 +170,44 @@ class Stock(Target):
         self.gateway.spdk("framework_start_init")
         self.gateway.spdk("nvmf_create_transport", trtype="tcp", in_capsule_data_size=8192, max_io_qpairs_per_ctrlr=7)
 
-    def _next_client(self) -> str:
-        name = f"client{self.opened % self.client_limit}"
-        if self.opened < self.client_limit:
-            options = {"config_param": self.client_options} if self.client_options else {}
+    def settings_for(self, layout: Layout) -> tuning.Tuning:
+        return tuning.Tuning(clients=32)
+
+    def _next_client(self, settings: tuning.Tuning) -> str:
+        key = f"{next(self._opened) % settings.clients} {settings.options}"
+        if key not in self._clients:
+            name = self._clients[key] = f"client{len(self._clients)}"
+            options = {"config_param": settings.options} if settings.options else {}
             config = "/etc/ceph/ceph.conf"
             self.gateway.spdk("bdev_rbd_register_cluster", name=name, user_id="nvmeof", config_file=config, **options)
-        self.opened += 1
-        return name
+        return self._clients[key]
 
-    def attach(self, nqn: str, images: list[str]) -> None:
+    def attach(self, layout: Layout) -> None:
         call: Callable[..., object] = self.gateway.spdk
-        call("nvmf_create_subsystem", nqn=nqn, allow_any_host=True, ana_reporting=True, max_namespaces=512)
-        for image in images:
-            source = {"cluster_name": self._next_client(), "pool_name": self.lab.pool, "rbd_name": image}
-            call("bdev_rbd_create", name=image, block_size=512, passphrase=[], encryption_format=[], **source)
+        nqn, settings = self.nqn(layout), self.settings_for(layout)
+        call("nvmf_create_subsystem", nqn=nqn, allow_any_host=not layout.tls, ana_reporting=True, max_namespaces=512)
+        encryption = {
+            "passphrase": [PASSPHRASE] if layout.luks else [],
+            "encryption_format": [rbd.RBD_ENCRYPTION_FORMAT_LUKS2] if layout.luks else [],
+        }
+        for image in self.images[layout]:
+            if not settings.object_map:
+                self.lab.rbd("feature", "disable", image, "object-map")
+            source = {"cluster_name": self._next_client(settings), "pool_name": self.lab.pool, "rbd_name": image}
+            call("bdev_rbd_create", name=image, block_size=BLOCK, **encryption, **source)
             call("nvmf_subsystem_add_ns", nqn=nqn, namespace={"bdev_name": image, "anagrpid": 1})
-        address = {"trtype": "tcp", "adrfam": "ipv4", "traddr": self.gateway.addr, "trsvcid": "4420"}
-        call("nvmf_subsystem_add_listener", nqn=nqn, listen_address=address)
+        address = {"trtype": "tcp", "adrfam": "ipv4", "traddr": self.gateway.addr}
+        call("nvmf_subsystem_add_listener", nqn=nqn, listen_address=address | {"trsvcid": str(PORT)})
+        if layout.tls:
+            call("keyring_file_add_key", name="psk", path=str(keys.tls_key_file()))
+            call("nvmf_subsystem_add_host", nqn=nqn, host=HOST_NQN)
+            call("nvmf_subsystem_add_host", nqn=nqn, host=keys.TLS_HOST_NQN, psk="psk")
+            address["trsvcid"] = str(TLS_PORT)
+            call("nvmf_subsystem_add_listener", nqn=nqn, listen_address=address, secure_channel=True)
 
-    def detach(self, nqn: str, images: list[str]) -> None:
-        self.gateway.spdk("nvmf_delete_subsystem", nqn=nqn)
-        for image in images:
+    def detach(self, layout: Layout) -> None:
+        self.gateway.spdk("nvmf_delete_subsystem", nqn=self.nqn(layout))
+        for image in self.images[layout]:
             self.gateway.spdk("bdev_rbd_delete", name=image)
 
     def throttle(self, layout: Layout, mib_per_s: int) -> None:
@@ -167,12 +217,18 @@ class Stock(Target):
 class Tuned(Stock):
     """The same binary, with the best settings that we found for it."""
 
-    prefix = tuple(TUNED_PREFIX)
+    prefix = tuple(tuning.PREFIX)
     flags = ("--interrupt-mode",)
-    client_limit = 1
-    client_options = TUNED_CLIENT
+
+    def __init__(self, lab: Lab, name: str, cpus: list[int], trial: dict[str, str]) -> None:
+        super().__init__(lab, name, cpus)
+        self._trial = trial
+
+    def settings_for(self, layout: Layout) -> tuning.Tuning:
+        return tuning.best_for(layout, self._trial)
 
     def initialize(self) -> None:
+        self.gateway.spdk("sock_impl_set_options", impl_name="ssl", send_buf_size=2 * MIB, recv_buf_size=2 * MIB)
         self.gateway.spdk("iobuf_set_options", large_bufsize=MIB + 4096, large_pool_count=1024, small_bufsize=16384)
         self.gateway.spdk("framework_start_init")
         sizes = {"in_capsule_data_size": 16384, "max_io_size": MIB, "io_unit_size": MIB}
@@ -182,10 +238,10 @@ class Tuned(Stock):
 class NoGateway(Side):
     """fio's rbd engine with the tuned client settings: what a host pays to run Ceph's client itself."""
 
-    def attach(self, nqn: str, images: list[str]) -> None:
+    def attach(self, layout: Layout) -> None:
         """fio opens the image itself."""
 
-    def detach(self, nqn: str, images: list[str]) -> None:
+    def detach(self, layout: Layout) -> None:
         """fio has closed it."""
 
     def awake(self) -> contextlib.AbstractContextManager[None]:
@@ -195,13 +251,16 @@ class NoGateway(Side):
 SIDES = ("ours", "ours-librbd", "release", "stock", "tuned", "fio-rbd")
 
 
-def start(lab: Lab, name: str, cpus: list[int], config: dict[str, str], release: str) -> Side:
+def start(lab: Lab, name: str, cpus: list[int], settings: Settings) -> Side:
+    config = settings.config
     match name:
         case "ours":
             return Ours(lab, name, cpus, config)
         case "ours-librbd":
             return Ours(lab, name, cpus, config | {"gateway.group": "librbd", "spdk.direct_path": "False"})
         case "release":
-            return Ours(lab, name, cpus, config | {"gateway.group": "release"}, release)
+            return Ours(lab, name, cpus, config | {"gateway.group": "release"}, settings.release)
+        case "tuned":
+            return Tuned(lab, name, cpus, settings.trial)
         case _:
-            return {"stock": Stock, "tuned": Tuned, "fio-rbd": NoGateway}[name](lab, name, cpus)
+            return {"stock": Stock, "fio-rbd": NoGateway}[name](lab, name, cpus)

@@ -1,92 +1,126 @@
-"""What is measured, and the images that it runs on."""
+"""What is measured, in suites that each get a cluster of their own."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-import rados
-import rbd
+from support.lab import Lab
 
-from ..setup import create_image
+from ..images import KIB, MIB
+from . import clusters, layouts, mixes
+from .layouts import FILLED, SMALL, Layout, Life
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The images of one subsystem."""
-
-    name: str
-    count: int = 1
-    total_bytes: int = GIB
-    filled: bool = True
-    cloned: bool = False
-    single_use: bool = False  # A run changes what the next one would measure.
-    data_pool: str | None = None
-
-    def create(self, ioctx: rados.Ioctx, prefix: str) -> list[str]:
-        names = [f"{prefix}-{self.name}-{index}" for index in range(self.count)]
-        size = self.total_bytes // self.count
-        for name in names:
-            if not self.cloned:
-                create_image(ioctx, name, size, self.filled, self.data_pool)
-                continue
-            if (parent := f"parent-{size}") not in rbd.RBD().list(ioctx):
-                create_image(ioctx, parent, size, filled=True)
-                with rbd.Image(ioctx, parent) as image:
-                    image.create_snap("base")
-                    image.protect_snap("base")
-            rbd.RBD().clone(ioctx, parent, "base", ioctx, name)
-        return names
-
-
-FILLED = Layout("filled")
-# Large enough that most of a run's writes are the first to their object.
-EMPTY = Layout("empty", total_bytes=100 * GIB, filled=False, single_use=True)
-NEW_CLONE = Layout("copy", total_bytes=4 * GIB, cloned=True, single_use=True)
+WARMUP_S = 1
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    pattern: str
-    io_bytes: int
-    depth: int = 128
-    layout: Layout = FILLED
+    layout: Layout
+    depth: int = 128  # Of each connection.
+    # Either a pattern for spdk_nvme_perf, or a mix for nvme_spread. With neither, the side is idle.
+    pattern: str = ""
+    io_bytes: int = 0
     digests: bool = False
-    one_queue: bool = False  # Spread over the namespaces by nvme_spread.
+    mix: mixes.Mix = ()
+    connections: int = 1
+    snapshots: bool = False  # One a second, of each image in turn.
+
+    @property
+    def warmup_s(self) -> int:
+        return 0 if self.layout.life is Life.TAKEN_OVER else WARMUP_S
+
+
+@dataclass(frozen=True)
+class Suite:
+    workloads: list[Workload]
+    least_osds: int = 1
+    prepare: Callable[[Lab], None] | None = None  # Before any side connects.
+
+
+def _plain(name: str, pattern: str, io_bytes: int, depth: int = 128, layout: Layout = FILLED) -> Workload:
+    return Workload(name, layout, depth, pattern, io_bytes)
 
 
 def _both(size_name: str, io_bytes: int, depth: int = 128, order: str = "rand") -> list[Workload]:
-    return [Workload(f"{size_name}-{order}{verb}", order + verb, io_bytes, depth) for verb in ("read", "write")]
+    return [_plain(f"{size_name}-{order}{verb}", order + verb, io_bytes, depth) for verb in ("read", "write")]
 
 
+def _both_4k_on(layout: Layout) -> list[Workload]:
+    return [replace(each, name=f"{each.name}-{layout.name}", layout=layout) for each in _both("4k", 4 * KIB)]
+
+
+def _uniform(name: str, operation: str, io_bytes: int, layout: Layout, depth: int = 128) -> Workload:
+    return Workload(name, layout, depth, mix=mixes.uniform(layout, operation, io_bytes))
+
+
+_ZEROED = Layout("zeroed", (SMALL,))
 SUITES = {
-    "main": [
-        *_both("4k", 4 * KIB),
-        *_both("16k", 16 * KIB),
-        *_both("1m", MIB, 16, order=""),
-        Workload("16k-randread-qd1", "randread", 16 * KIB, 1),
-    ],
-    "other": [
-        *_both("512b", 512),
-        *_both("64k", 64 * KIB, 64),
-        *_both("128k", 128 * KIB, 32),
-        *_both("4k", 4 * KIB, order=""),
-        Workload("4k-70-30", "randrw", 4 * KIB),
-        Workload("16k-randwrite-qd1", "randwrite", 16 * KIB, 1),
-        Workload("4k-randwrite-empty", "randwrite", 4 * KIB, layout=EMPTY),
-        Workload("4k-randread-clone", "randread", 4 * KIB, layout=Layout("clone", cloned=True)),
-        Workload("4k-randwrite-clone", "randwrite", 4 * KIB, layout=NEW_CLONE),
-    ],
+    "main": Suite(
+        [
+            *_both("4k", 4 * KIB),
+            *_both("16k", 16 * KIB),
+            *_both("1m", MIB, 16, order=""),
+            _plain("16k-randread-qd1", "randread", 16 * KIB, 1),
+        ]
+    ),
+    "volumes": Suite(
+        [
+            Workload("fleet", layouts.FLEET, 4, mix=mixes.fleet(), connections=32, snapshots=True),
+            Workload("boot-storm", layouts.BOOTING, 4, mix=mixes.boot_storm(), connections=32),
+            _plain("4k-randread-cold-clone", "randread", 4 * KIB, layout=layouts.COLD_CLONE),
+            _plain("4k-randread-empty", "randread", 4 * KIB, layout=layouts.EMPTY),
+            _uniform("4k-randwrite-256g", "write", 4 * KIB, layouts.LARGE),
+        ]
+    ),
+    "coded": Suite(
+        [
+            each
+            for pool in clusters.CODED_POOLS
+            for each in _both_4k_on(Layout(pool, (replace(SMALL, data_pool=pool),)))
+        ],
+        least_osds=3,
+        prepare=clusters.add_coded_pools,
+    ),
+    "secure": Suite(_both_4k_on(replace(FILLED, name="secure")), prepare=clusters.require_secure_mode),
+    "features": Suite(
+        [
+            *_both_4k_on(Layout("tls", (SMALL,), tls=True)),
+            *_both_4k_on(Layout("luks", (SMALL,), luks=True)),
+            # librbd ignores a deallocation of less.
+            _uniform("64k-deallocate", "deallocate", 64 * KIB, _ZEROED, 32),
+            _uniform("64k-write-zeroes", "write-zeroes", 64 * KIB, _ZEROED, 32),
+            _uniform("512b-compare-and-write", "compare-and-write", 512, Layout("compared", (SMALL,)), 32),
+        ]
+    ),
+    "first-writes": Suite(
+        [
+            _plain("4k-randwrite-empty", "randwrite", 4 * KIB, layout=layouts.NEW_IMAGE),
+            _plain("4k-randwrite-clone", "randwrite", 4 * KIB, layout=layouts.NEW_CLONE),
+        ]
+    ),
+    "other": Suite(
+        [
+            *_both("512b", 512),
+            *_both("64k", 64 * KIB, 64),
+            *_both("128k", 128 * KIB, 32),
+            *_both("4k", 4 * KIB, order=""),
+            _plain("4k-70-30", "randrw", 4 * KIB),
+            _plain("4k-randread-qd8", "randread", 4 * KIB, 8),
+            _plain("16k-randwrite-qd1", "randwrite", 16 * KIB, 1),
+            _plain("4k-randread-clone", "randread", 4 * KIB, layout=layouts.CLONE),
+        ]
+    ),
     # Apart, since one digest makes the peers poll for good, which would count against them in every later run.
-    "digests": [
-        Workload("16k-randread-digests", "randread", 16 * KIB, digests=True),
-        Workload("16k-randwrite-digests", "randwrite", 16 * KIB, digests=True),
-    ],
-    "images": [
-        Workload(f"4k-{pattern}-{count}-images", pattern, 4 * KIB, layout=Layout(f"of{count}", count), one_queue=True)
-        for count in (1, 64, 256)
-        for pattern in ("randread", "randwrite")
-    ],
-    "idle": [Workload("idle-100-images", "idle", 0, layout=Layout("idle", 100, 100 * GIB, filled=False))],
+    "digests": Suite([replace(each, name=f"{each.name}-digests", digests=True) for each in _both("16k", 16 * KIB)]),
+    "images": Suite(
+        [
+            _uniform(f"4k-rand{verb}-{count}-images", verb, 4 * KIB, layouts.filled_images(count))
+            for count in (1, 64, 256)
+            for verb in ("read", "write")
+        ]
+    ),
+    "idle": Suite([Workload("idle-100-images", layouts.IDLE)]),
 }
-WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite}
+WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite.workloads}
+# The workloads that have a bar to meet.
+TARGETS = ["4k-randread", "4k-randwrite", "16k-randread", "1m-read", "1m-write", "volumes", "coded", "secure"]
