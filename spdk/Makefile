@@ -36,7 +36,7 @@ all: $(BUILD)/nvmf_tgt
 # SPDK's modules register themselves from constructors, so nothing refers to them by name.
 $(BUILD)/nvmf_tgt: $(OBJECTS) $(CEPH_SHIM) $(wildcard $(SPDK_DIR)/build/lib/*.a)
 	$(CXX) $(COMMON_FLAGS) $(LDFLAGS) -Wl,-z,relro,-z,now,-z,noexecstack -o $@ $(OBJECTS) \
-		-Wl,--wrap=accept,--wrap=memfd_create,--wrap=spdk_env_init \
+		-Wl,--wrap=accept,--wrap=memfd_create,--wrap=spdk_env_init,--wrap=SSL_set_psk_find_session_callback \
 		-Wl,--no-as-needed $(LDLIBS) -Wl,--as-needed \
 		-Wl,--whole-archive,-Bstatic $(SPDK_LIBS) -Wl,--no-whole-archive,-Bdynamic $(SYSTEM_LIBS)
 

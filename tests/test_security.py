@@ -29,6 +29,10 @@ def traces(lab, *secrets):
     ]
 
 
+def refused_for(lab):
+    return lab.gateway.api.list_refused_hosts().hosts[0].reason
+
+
 def test_mtls_admits_only_the_pinned_client(lab, wait_for):
     gateway, folder = lab.gateway, lab.shared
     certificate(folder / "server.key", folder / "server.cert", "server", [gateway.addr])
@@ -78,13 +82,18 @@ def test_dhchap_one_way_mutual_and_key_change(lab, guest):
     lab.gateway.cli("host", "add", "-n", export.nqn, "-t", guest.host_nqn, "--dhchap-key", f"@{key_file}")
     assert kernel.gets_in("-S", first)
     assert not kernel.gets_in()
+    assert refused_for(lab) == "no_key"
     assert not kernel.gets_in("-S", second)
+    assert refused_for(lab) == "wrong_key"
+    assert not kernel.gets_in("-S", first, "-C", controller)
+    assert refused_for(lab) == "controller_key"
     assert not kernel.gets_in("-S", first, *STRANGER)
 
     api.change_host_key(**host, dhchap_key=second, dhchap_ctrlr_key=controller)
     assert kernel.gets_in("-S", second, "-C", controller)
     assert not kernel.gets_in("-S", first, "-C", controller)
     assert not kernel.gets_in("-S", second, "-C", shared)
+    assert refused_for(lab) == "controller_key"
 
     api.change_host_key(**host, dhchap_key="-")
     api.change_subsystem_key(subsystem_nqn=export.nqn, dhchap_key=shared)
@@ -128,6 +137,7 @@ def test_tls_with_a_pre_shared_key_and_force_tls(lab, guest):
         return kernel.gets_in("--tls", *options)
 
     assert not gets_in(wrong)
+    assert refused_for(lab) == "wrong_psk"
     assert gets_in(right)
     assert not admits(gateway.addr, export.nqn, 4421, host_nqn=guest.host_nqn)
     assert not gets_in(right, OTHER_HOST, *STRANGER)

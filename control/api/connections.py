@@ -8,6 +8,7 @@ from control.api.calls import rpc
 from control.api.hosts import describe_keys
 from control.api.listeners import active_sockets, address_family
 from control.api.proto import gateway_pb2 as pb
+from control.api.proto import operations_pb2
 from control.ha.node import Node
 from control.model import names
 from control.model.errors import require
@@ -42,6 +43,9 @@ async def describe_connections(node: Node, scope: Scope, clear_alerts: bool = Fa
             secure=any(socket.covers(each.socket) for socket in with_tls),
             qpairs_count=each.io_queues,
             controller_id=each.controller_id,
+            host_traddr=each.peer.address if each.peer else None,
+            host_trsvcid=each.peer.port if each.peer else None,
+            gateway=node.name,
         )
         for each in connected
     ]
@@ -57,6 +61,29 @@ async def list_connections(node: Node, request: pb.list_connections_req) -> pb.c
     return pb.connections_info(
         subsystem_nqn=request.subsystem or names.ANY, connections=[each for found in lists for each in found]
     )
+
+
+@rpc.read
+async def list_refused_hosts(
+    node: Node, _request: operations_pb2.list_refused_hosts_req
+) -> operations_pb2.refused_hosts:
+    running, reply = node.running(), operations_pb2.refused_hosts()
+    await running.collect_refusals()
+    for each in running.refusals():
+        reply.hosts.add(
+            gateway=node.name,
+            host_nqn=each.host_nqn,
+            host_address=each.host_address,
+            subsystem_nqn=each.subsystem_nqn,
+            listener=each.listener,
+            reason=each.reason,
+            explanation=each.explanation,
+            count=each.count,
+            first_time=each.first,
+            last_time=each.last,
+            admitted=each.admitted,
+        )
+    return reply
 
 
 @rpc.read

@@ -96,6 +96,14 @@ def active_sockets(node: Node, nqn: str) -> dict[Socket, bool]:
     return node.target.sockets(nqn) if node.target else {}
 
 
+def _is_active(node: Node, listener: Listener) -> bool:
+    if listener.host_name == node.host_name:
+        return listener.socket in active_sockets(node, listener.subsystem_nqn)
+    there = (member.report for member in node.roster.live() if member.host_name == listener.host_name)
+    paths = (path for report in there for path in report.paths.get(listener.subsystem_nqn, ()))
+    return any(listener.socket.covers(path.socket) for path in paths)
+
+
 def _describe(node: Node, listener: Listener, manual: bool) -> pb.listener_info:
     return pb.listener_info(
         host_name=listener.host_name,
@@ -104,7 +112,7 @@ def _describe(node: Node, listener: Listener, manual: bool) -> pb.listener_info:
         traddr=listener.traddr,
         trsvcid=listener.trsvcid,
         secure=listener.secure,
-        active=listener.host_name == node.host_name and listener.socket in active_sockets(node, listener.subsystem_nqn),
+        active=_is_active(node, listener),
         manual=manual,
     )
 

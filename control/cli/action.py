@@ -50,6 +50,8 @@ class Action:
     prepare: Callable[[Namespace], None] | None = None
     # What to try next after each errno.
     hints: dict[int, str] = field(default_factory=dict)
+    # Makes the call on every gateway, unless --local is given.
+    gather: Callable[[Client, str, dict[str, Any]], Any] | None = None
     # For an action that is more than one call.
     custom: Callable[[Client, Output, Namespace], int] | None = None
 
@@ -67,7 +69,10 @@ class Action:
     def _call(self, client: Client, out: Output, values: dict[str, Any]) -> int:
         names = METHODS[self.rpc].input_type.fields_by_name
         fields = {name: values.get("subsystem" if name in SUBSYSTEM_FIELDS else name) for name in names}
-        reply = client.call(self.rpc, **fields)
+        if self.gather and not values["local"]:
+            reply = self.gather(client, self.rpc, fields)
+        else:
+            reply = client.call(self.rpc, **fields)
         if not out.is_text:
             out.message(reply)
         elif reply.status:

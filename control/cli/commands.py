@@ -10,8 +10,9 @@ import errno
 from argparse import Namespace
 from typing import Any, NamedTuple
 
-from control.cli import checks, nic, special, values, views
+from control.cli import checks, merging, nic, special, values, views
 from control.cli.action import Action, Flag, choice, switch
+from control.cli.merging import whole_group
 from control.cli.output import LEVELS, Output
 from control.cli.values import ANY, KEEP_KEY
 
@@ -65,6 +66,7 @@ LISTENER = [SUBSYSTEM, Flag("--traddr -a", "the IP address to listen on", type=v
 SPDK_LEVELS = "ERROR WARNING NOTICE INFO DEBUG"
 SPDK_FLAGS = Flag("--extra-log-flags -e", "log flags beyond those of NVMe-oF", nargs="+")
 PEER = Flag("--gateway -g", "a gateway's name or host name (default: the one called)")
+LOCAL = switch("--local", "only the gateway that is called, not the whole group")
 IN_SUBSYSTEM = "namespace {nsid} in {subsystem}"
 
 GATEWAY = {
@@ -187,12 +189,16 @@ HOST_ACCESS = {
 }
 
 CONNECTIONS = {
-    "list": Action("List this gateway's connections", "list_connections", [SUBSYSTEM_OR_ALL], views.connections),
-    "get_io_statistics": Action("Show a host's latency by I/O size", "get_connection_io_statistics", HOST,
-                                views.connection_statistics, {"reset": False}, checks.one_host),
-    "reset_io_statistics": Action("Start a host's statistics afresh", "get_connection_io_statistics", HOST,
+    "list": Action("List the group's connections", "list_connections", [SUBSYSTEM_OR_ALL, LOCAL], views.connections,
+                   gather=whole_group(merging.connections)),
+    "list_refused": Action("List the hosts that were refused lately, and why", "list_refused_hosts", [LOCAL],
+                           views.refused_hosts, gather=whole_group(merging.refused_hosts)),
+    "get_io_statistics": Action("Show a host's latency by I/O size", "get_connection_io_statistics", [*HOST, LOCAL],
+                                views.connection_statistics, {"reset": False}, checks.one_host,
+                                gather=whole_group(merging.connection_statistics)),
+    "reset_io_statistics": Action("Start a host's statistics afresh", "get_connection_io_statistics", [*HOST, LOCAL],
                                   "Resetting host's {host_nqn} in {subsystem} IO statistics", {"reset": True},
-                                  checks.one_host),
+                                  checks.one_host, gather=whole_group(merging.connection_statistics)),
 }
 
 NAMESPACES = {
@@ -228,9 +234,9 @@ NAMESPACES = {
                              views.namespace_locations),
     "list_data_paths": Action("Show which namespaces take the direct path, and why others do not", "list_data_paths",
                               [SUBSYSTEM_FILTER], views.data_paths),
-    "get_io_stats": Action("Show this gateway's I/O counters", "list_namespaces_io_stats",
-                           [SUBSYSTEM_FILTER, Flag("--nsid", "only this ID", type=values.natural)],
-                           views.namespace_statistics),
+    "get_io_stats": Action("Show the I/O counters, summed over the group", "list_namespaces_io_stats",
+                           [SUBSYSTEM_FILTER, Flag("--nsid", "only this ID", type=values.natural), LOCAL],
+                           views.namespace_statistics, gather=whole_group(merging.namespace_statistics)),
     "resize": Action("Grow a namespace and its image", "namespace_resize",
                      [*NAMESPACE, Flag("--size", "the new size, such as 20G", type=values.size, required=True)],
                      f"Resizing {IN_SUBSYSTEM} to {{shown_size}}", prepare=checks.resize),

@@ -1,5 +1,6 @@
 """Replies as text. In a pipe, a table has the columns that upstream's CLI prints, in the same order."""
 
+import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -168,15 +169,36 @@ def connections(out: Output, args: Namespace, reply: Any) -> None:
     columns = [
         *([Column("Subsystem", "subsystem")] if args.subsystem == ANY else []),
         Column("Host NQN", lambda row: f"{row.nqn} (deleted)" if row.host_deleted else row.nqn),
-        Column("Address", lambda row: endpoint(row.traddr, row.trsvcid) if row.connected else ABSENT),
+        Column("Address", lambda row: endpoint(row.traddr, row.trsvcid) if row.connected else ABSENT, 2),
         Column("Connected", "connected"),
         Column("QPairs Count", lambda row: row.qpairs_count if row.connected else ABSENT, 2),
         Column("Controller ID", lambda row: row.controller_id if row.connected else ABSENT, 2),
         Column("Secure", lambda row: row.secure if row.connected else ABSENT, 1),
         *_host_columns(reply.connections, "\n"),
+        Column("Host Address", lambda row: endpoint(row.host_traddr, row.host_trsvcid) if row.host_traddr else ABSENT),
+        Column("Gateway", lambda row: row.gateway or ABSENT),
     ]
     every, some = ("all subsystems", "any subsystem") if args.subsystem == ANY else (args.subsystem,) * 2
     out.table(f"Connections for {every}", columns, reply.connections, f"No connections for {some}")
+
+
+def local_time(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
+
+
+def refused_hosts(out: Output, args: Namespace, reply: Any) -> None:
+    columns = [
+        Column("Last", lambda row: local_time(row.last_time), 1),
+        Column("Times", "count", 3),
+        Column("Host NQN", lambda row: row.host_nqn or ABSENT),
+        Column("Host Address", "host_address"),
+        Column("Subsystem", lambda row: row.subsystem_nqn or ABSENT, 2),
+        Column("Gateway", "gateway", 4),
+        Column("Listener", "listener", 5),
+        Column("Why", "explanation"),
+        Column("Admitted\nSince", "admitted", 6),
+    ]
+    out.table("Refused hosts", columns, reply.hosts, "No host has been refused")
 
 
 def connection_statistics(out: Output, args: Namespace, reply: Any) -> None:

@@ -112,6 +112,7 @@ class Chores:
         running = self._node.running()
         await running.find_old_commands()
         await running.collect_timeouts()
+        await running.collect_refusals()
         await running.reopen_broken()
 
     async def _steer_hosts(self) -> None:

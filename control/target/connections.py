@@ -15,6 +15,8 @@ class Connection:
     controller_id: int
     io_queues: int
     socket: Socket
+    # The host's end of the admin queue. None if an RDMA connection is just ending.
+    peer: Socket | None
 
 
 class Connections:
@@ -32,11 +34,17 @@ class Connections:
             return []
         queues = self._context.rpc.call("nvmf_subsystem_get_qpairs", nqn=nqn)
         controllers = await self._context.rpc.call("nvmf_subsystem_get_controllers", nqn=nqn)
-        listeners = {queue["cntlid"]: queue["listen_address"] for queue in await queues if queue["state"] == "enabled"}
+        admin = {queue["cntlid"]: queue for queue in await queues if queue["state"] == "enabled" and not queue["qid"]}
         return [
-            Connection(each["hostnqn"], each["cntlid"], each["num_io_qpairs"], socket_of(at))
+            Connection(
+                each["hostnqn"],
+                each["cntlid"],
+                each["num_io_qpairs"],
+                socket_of(queue["listen_address"]),
+                socket_of(queue["peer_address"]) if "peer_address" in queue else None,
+            )
             for each in controllers
-            if (at := listeners.get(each["cntlid"]))
+            if (queue := admin.get(each["cntlid"]))
         ]
 
     async def hosts(self) -> Hosts:

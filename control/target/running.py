@@ -13,6 +13,7 @@ from control.target.connections import Connection
 from control.target.network import Interface
 from control.target.process import Target
 from control.target.reconciler import Reconciler
+from control.target.refusals import Refusal, Refusals
 
 _WATCHER_TIMEOUT_MS = 2000
 
@@ -24,6 +25,7 @@ class RunningTarget:
         self.client_cpus = target.tuning.client_cpus
         self._rpc = target.rpc
         self._reconciler = reconciler
+        self._refusals = Refusals(target.rpc)
 
     def call(self, method: str, /, **params: Any) -> "asyncio.Future[Any]":
         """A JSON-RPC call. Not for what the stored configuration decides: only the reconciler changes that."""
@@ -133,6 +135,16 @@ class RunningTarget:
 
     async def connected_hosts(self) -> Hosts:
         return await self._reconciler.connections.hosts()
+
+    async def collect_refusals(self) -> None:
+        await self._refusals.collect(await self.connected_hosts())
+
+    def refusals(self) -> list[Refusal]:
+        """As last collected, which happens every second. The latest first."""
+        return self._refusals.listed
+
+    def refusal_count(self) -> int:
+        return self._refusals.total
 
     def closed_subsystems(self) -> set[str]:
         """Those that have hosts, of which this gateway can admit none."""

@@ -1,4 +1,5 @@
 /* Lists the hosts that can do I/O here. SPDK's own call pauses the subsystem, so it cannot be polled. */
+#include "nvmf/host_text.h"
 #include "nvmf/path.h"
 
 #include "spdk/bit_array.h"
@@ -33,20 +34,6 @@ static uint64_t scramble(uint64_t serial)
     return serial;
 }
 
-/* Percent-encoded, since one NQN that is not UTF-8 would spoil the whole reply. */
-static void write_host_nqn(struct spdk_json_write_ctx *writer, const char *nqn)
-{
-    char text[3 * SPDK_NVMF_NQN_MAX_LEN + 1], *end = text;
-
-    for (const uint8_t *at = (const uint8_t *)nqn; *at; at++) {
-        if (isascii(*at) && *at != '%')
-            *end++ = *at;
-        else
-            end += sprintf(end, "%%%02x", *at);
-    }
-    spdk_json_write_string_raw(writer, text, end - text);
-}
-
 /* A controller belongs to the thread of its admin queue. */
 static void visit_reactor(struct spdk_io_channel_iter *iterator)
 {
@@ -63,7 +50,7 @@ static void visit_reactor(struct spdk_io_channel_iter *iterator)
         if (census->writer) {
             spdk_json_write_array_begin(census->writer);
             spdk_json_write_string(census->writer, ctrlr->subsys->subnqn);
-            write_host_nqn(census->writer, ctrlr->hostnqn);
+            write_host_text(census->writer, ctrlr->hostnqn);
             spdk_json_write_array_end(census->writer);
         }
     }
