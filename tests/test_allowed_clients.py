@@ -21,6 +21,7 @@ from support.waiting import wait_for
 
 from control.cli.client import METHODS as ALL_METHODS
 from control.cli.client import Client
+from control.cli.values import endpoint
 
 STRANGER, STRANGER6 = "192.0.2.99", "2001:db8:1::99"
 MONITOR = "198.51.100.1"
@@ -204,7 +205,7 @@ def test_the_agent_admits_its_own_machine_and_the_allowed_clients(lab):
     with calling_from("192.0.2.97", address):
         assert call(address, "nic", "status")[0] == 0
     with calling_from(STRANGER, address):
-        client, methods = Client(address, 5500, None, 4), ALL_METHODS.keys() - METHODS.keys()
+        client, methods = Client([endpoint(address, 5500)], None, 4, None), ALL_METHODS.keys() - METHODS.keys()
         assert {client.call(name, 10).status for name in methods} == {errno.EACCES}
         status, text = call(address, "nic", "status")
         assert status == errno.EACCES and STRANGER in text and "[nic] allowed_clients" in text

@@ -111,8 +111,10 @@ def test_tables_fit_a_terminal(lab, apply):
             lines = []
             with pytest.raises(OSError, match="Input/output"):
                 lines.extend(screen)
-        widths = [len(line.rstrip()) for line in lines if line[0] in "│╒"]
+        # A title is left for the terminal to wrap.
+        widths = [len(line.rstrip()) for line in lines if line[0] in "│╒ "]
         assert widths and max(widths) <= 80, command
+        assert NQN in "".join(lines) or command in ("status", "ns get_io_stats"), command
 
 
 @pytest.mark.lab(gateways=2)

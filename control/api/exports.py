@@ -15,6 +15,7 @@ from control.model.records import Image, Namespace
 from control.model.rules import namespaces as rules
 from control.model.state import Change, State
 from control.store.configuration import Plan
+from control.store.directory import ImageGone
 from control.target.rpc import TargetError
 
 _CLEAN_UPS_AT_ONCE = 8
@@ -117,7 +118,9 @@ async def _clean_up_after(node: Node, removed: list[Namespace], image: Image | N
             try:
                 await _free(node, namespace, image)
             except GatewayError as error:
-                if error.code not in (errno.ENOENT, errno.ENODEV):
+                # An image that has gone needs no release. But one that was to be removed may be there still.
+                left = namespace.trash_image and not isinstance(error, ImageGone)
+                if left or error.code not in (errno.ENOENT, errno.ENODEV):
                     warnings.append(str(error))
             progress.set()
 

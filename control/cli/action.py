@@ -11,6 +11,9 @@ from control.cli.output import Output
 
 # The API has three names for the subsystem's NQN; flags have one.
 SUBSYSTEM_FIELDS = ("subsystem_nqn", "nqn", "subsystem")
+TIMEOUT_SEC = 30
+# For a call that derives LUKS keys, or removes images.
+LONG_TIMEOUT_SEC = 600
 
 
 class UsageError(Exception):
@@ -54,6 +57,7 @@ class Action:
     gather: Callable[[Client, str, dict[str, Any]], Any] | None = None
     # For an action that is more than one call.
     custom: Callable[[Client, Output, Namespace], int] | None = None
+    timeout_sec: int = TIMEOUT_SEC
 
     def run(self, client: Client, out: Output, args: Namespace) -> int:
         if self.custom:

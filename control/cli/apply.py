@@ -71,7 +71,9 @@ def _report(out: Output, plan: Plan, dry_run: bool) -> None:
 
 def _make_plan(client: Client, args: Namespace, wanted: list[Entry]) -> Plan:
     present = document.fetch(client)
-    new_plan = partial(Plan, args.prune, args.rekey, args.i_am_sure, args.create_blank_images)
+    new_plan = partial(
+        Plan, args.prune, args.rekey, args.i_am_sure, args.create_blank_images, args.allow_unadmitted_hosts
+    )
     plan = new_plan().compare(wanted, present)
     if not plan.additions:
         return plan
@@ -95,7 +97,7 @@ def run(client: Client, out: Output, args: Namespace) -> int:
         _execute(client, out, plan.steps)
         if plan.additions:
             # An image that existed may lack the size or the flag that a new one gets.
-            rest = Plan().compare(wanted, document.fetch(client)).steps
+            rest = Plan(allow_unadmitted_hosts=True).compare(wanted, document.fetch(client)).steps
             if rest and out.is_text:
                 out.line("\n".join(map(str, rest)))
             _execute(client, out, rest)

@@ -19,6 +19,7 @@ def io_stats_mode(args: Namespace) -> None:
 
 
 def drain(args: Namespace) -> None:
+    refuse(len(args.server_address) > 1 and not args.gateway, "with several addresses, say which one with --gateway")
     args.which = f"gateway {args.gateway}" if args.gateway else "this gateway"
 
 

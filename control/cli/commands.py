@@ -8,10 +8,11 @@ A new flag must not share a prefix with an old one of the same action: scripts r
 
 import errno
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from control.cli import checks, merging, nic, special, values, views
-from control.cli.action import Action, Flag, choice, switch
+from control.cli.action import LONG_TIMEOUT_SEC, Action, Flag, choice, switch
 from control.cli.merging import whole_group
 from control.cli.output import LEVELS, Output
 from control.cli.values import ANY, KEEP_KEY
@@ -44,6 +45,15 @@ def host_added(out: Output, args: Namespace, reply: Any) -> None:
 def host_removed(out: Output, args: Namespace, reply: Any) -> None:
     done = "Disabling open host access to" if args.host_nqn == ANY else f"Removing host {args.host_nqn} access from"
     out.line(f"{done} {args.subsystem}: Successful")
+
+
+def deletion(template: str) -> Callable[[Output, Namespace, Any], None]:
+    """The records are gone once the status is 0, but a warning means that something of the job is left."""
+
+    def show(out: Output, args: Namespace, reply: Any) -> None:
+        out.line(f"{template.format(**vars(args))}: {'Incomplete' if reply.error_message else 'Successful'}")
+
+    return show
 
 
 SUBSYSTEM = Flag("--subsystem -n", "the subsystem's NQN", required=True, metavar="NQN")
@@ -116,7 +126,8 @@ SUBSYSTEMS = {
     ], "Adding subsystem {reply.nqn}", {"enable_ha": True}, checks.new_subsystem),
     "del": Action("Delete a subsystem", "delete_subsystem",
                   [SUBSYSTEM, switch("--force", "delete its namespaces too"), I_AM_SURE],
-                  "Deleting subsystem {subsystem}", prepare=checks.ordinary_subsystem),
+                  deletion("Deleting subsystem {subsystem}"), prepare=checks.ordinary_subsystem,
+                  timeout_sec=LONG_TIMEOUT_SEC),
     "list": Action("List subsystems", "list_subsystems",
                    [SUBSYSTEM_FILTER, Flag("--serial-number -s", "only this serial number")], views.subsystems),
     "change_key": Action("Set the subsystem's DH-HMAC-CHAP key", "change_subsystem_key",
@@ -223,11 +234,11 @@ NAMESPACES = {
         choice("--encryption-format -f", "the image's format, then its parents'", "luks1 luks2", nargs="+"),
         choice("--encryption-algorithm -g", "the new image's cipher", "aes128 aes256"),
         Flag("--key-id", "the KMIP ID of each format's passphrase", nargs="+"),
-    ], "Adding namespace {reply.nsid} to {subsystem}", prepare=checks.new_namespace,
+    ], "Adding namespace {reply.nsid} to {subsystem}", prepare=checks.new_namespace, timeout_sec=LONG_TIMEOUT_SEC,
         hints=dict.fromkeys((errno.ENOENT, errno.ENODEV),
                             "`subsystem list` shows each NQN; --rbd-create-image with --size makes a new image.")),
     "del": Action("Stop exporting an image", "namespace_delete", [*NAMESPACE, I_AM_SURE],
-                  "Deleting namespace {nsid} from {subsystem}"),
+                  deletion("Deleting namespace {nsid} from {subsystem}"), timeout_sec=LONG_TIMEOUT_SEC),
     "list": Action("List namespaces", "list_namespaces", NAMESPACE_FILTER, views.namespaces),
     "list_hosts": Action("Show who sees each namespace", "list_namespaces", NAMESPACE_FILTER, views.namespace_hosts),
     "list_locations": Action("Count namespaces by group and location", "list_namespaces", NAMESPACE_FILTER,
@@ -239,7 +250,8 @@ NAMESPACES = {
                            views.namespace_statistics, gather=whole_group(merging.namespace_statistics)),
     "resize": Action("Grow a namespace and its image", "namespace_resize",
                      [*NAMESPACE, Flag("--size", "the new size, such as 20G", type=values.size, required=True)],
-                     f"Resizing {IN_SUBSYSTEM} to {{shown_size}}", prepare=checks.resize),
+                     f"Resizing {IN_SUBSYSTEM} to {{shown_size}}", prepare=checks.resize,
+                     timeout_sec=LONG_TIMEOUT_SEC),
     "refresh_size": Action("Adopt the image's present size", "namespace_resize", NAMESPACE,
                            f"Refreshing size for {IN_SUBSYSTEM} "),
     "set_qos": Action("Limit IOPS or bandwidth", "namespace_set_qos_limits", [
@@ -292,8 +304,9 @@ COMMANDS: dict[str, Command | Action] = {
         switch("--prune", "also delete everything that the file does not name"),
         switch("--rekey", "send the file's DH-HMAC-CHAP keys even where a key is set"),
         switch("--create-blank-images", "create a missing image even where the file gives the namespace's UUID"),
+        switch("--allow-unadmitted-hosts", "let a namespace's mask name hosts that its subsystem does not admit"),
         I_AM_SURE,
-    ], custom=special.lazy("apply", "run")),
+    ], custom=special.lazy("apply", "run"), timeout_sec=LONG_TIMEOUT_SEC),
     "subsystem": Command("Subsystems, their networks and key servers", SUBSYSTEMS),
     "namespace": Command("The images that subsystems export", NAMESPACES, ("ns",)),
     "listener": Command("The addresses that hosts connect to", LISTENERS),

@@ -9,8 +9,8 @@ from typing import NoReturn
 
 import grpc
 
-from control.cli import values
-from control.cli.action import Action, Flag, UsageError, choice, switch
+from control.cli import special, values
+from control.cli.action import TIMEOUT_SEC, Action, Flag, UsageError, choice, switch
 from control.cli.client import Client, Refused
 from control.cli.commands import COMMANDS
 from control.cli.output import LEVELS, Output, redacted
@@ -27,14 +27,27 @@ class Parser(argparse.ArgumentParser):
     def add_action(self, action: Action) -> None:
         self.add_flags(action.flags)
         self.set_defaults(chosen=action, parser=self)
+        self.epilog = f"Global flags work here too. --timeout defaults to {action.timeout_sec} s."
 
 
 def global_flags() -> list[Flag]:
     address = os.environ.get("CEPH_NVMEOF_SERVER_ADDRESS") or "localhost"
     port = os.environ.get("CEPH_NVMEOF_SERVER_PORT") or "5500"
     return [
-        Flag("--server-address", "default: $CEPH_NVMEOF_SERVER_ADDRESS, or localhost", default=address),
+        Flag(
+            "--server-address",
+            "one gateway, or several with commas to use the first that answers; "
+            "default: $CEPH_NVMEOF_SERVER_ADDRESS, or localhost",
+            default=address,
+            type=values.servers,
+        ),
         Flag("--server-port", "default: $CEPH_NVMEOF_SERVER_PORT, or 5500", default=port, type=values.port),
+        Flag(
+            "--timeout",
+            f"seconds to wait for each answer; 0 for ever; default {TIMEOUT_SEC}, or as the command's help says",
+            type=values.seconds,
+            metavar="SECONDS",
+        ),
         Flag("--client-key", "this client's private key, for mTLS", type=values.read_file, metavar="FILE"),
         Flag("--client-cert", "this client's certificate", type=values.read_file, metavar="FILE"),
         Flag("--server-cert", "the gateway's certificate", type=values.read_file, metavar="FILE"),
@@ -47,7 +60,10 @@ def global_flags() -> list[Flag]:
 
 
 def build_parser() -> Parser:
-    root = Parser(description="Manage a group of Ceph NVMe-oF gateways through any one of them.")
+    root = Parser(
+        description="Manage a group of Ceph NVMe-oF gateways through any one of them.",
+        epilog="These flags may also follow the command. --version shows this program's version.",
+    )
     root.add_flags(global_flags())
     commands = root.add_subparsers(title="commands", metavar="COMMAND")
     for name, command in COMMANDS.items():
@@ -61,6 +77,19 @@ def build_parser() -> Parser:
     return root
 
 
+def parse(root: Parser) -> argparse.Namespace:
+    """A second pass takes what the command did not know, so that no global flag makes an abbreviation ambiguous."""
+    args, rest = root.parse_known_args()
+    if rest:
+        late = Parser(prog=getattr(args, "parser", root).prog, add_help=False, allow_abbrev=False)
+        for flag in global_flags():
+            flag.options["default"] = argparse.SUPPRESS
+            late.add_flags([flag])
+        late.add_argument("--version", action="version", version=f"CLI version: {special.CLI_VERSION}")
+        late.parse_args(rest, args)
+    return args
+
+
 def connect(args: argparse.Namespace) -> Client:
     credentials = None
     if args.client_key and args.client_cert:
@@ -68,12 +97,14 @@ def connect(args: argparse.Namespace) -> Client:
     elif (args.client_key, args.client_cert, args.server_cert) != (None, None, None):
         # Going on in clear text could reveal the keys that this command carries.
         raise UsageError("mTLS needs both --client-key and --client-cert, and neither may be empty")
-    return Client(args.server_address, args.server_port, credentials, args.max_message_length)
+    targets = [values.endpoint(address, port or args.server_port) for address, port in args.server_address]
+    timeout_sec = args.chosen.timeout_sec if args.timeout is None else args.timeout
+    return Client(targets, credentials, args.max_message_length, timeout_sec or None)
 
 
 def main() -> int:
     root = build_parser()
-    args = root.parse_args()
+    args = parse(root)
     if "chosen" not in args:
         root.print_help()
         return 255

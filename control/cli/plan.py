@@ -1,5 +1,6 @@
 """The calls that take the present configuration to the wanted one. It does no I/O."""
 
+import difflib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +49,7 @@ class Plan:
     rekey: bool = False
     i_am_sure: bool = False
     create_blank_images: bool = False
+    allow_unadmitted_hosts: bool = False
     # Which of the images to be exported do not exist. None if the gateway has not said.
     missing_images: set[str] | None = None
     # Removals go first, because they free NSIDs, images and addresses for the rest.
@@ -108,6 +110,8 @@ def _shown(value: Any) -> str:
 class _SubsystemPlan:
     plan: Plan
     nqn: str
+    # The hosts that the subsystem will have.
+    admitted: set[str] = field(default_factory=set)
 
     def _step(self, sign: str, text: str, rpc: str, **fields: Any) -> None:
         step = Step(sign, self.nqn, text, rpc, {"nqn" if "listener" in rpc else "subsystem_nqn": self.nqn, **fields})
@@ -139,6 +143,15 @@ class _SubsystemPlan:
         except GatewayError as error:
             self._conflict(True, str(error))
 
+    def _check_admitted(self, what: str, host: str) -> None:
+        """A mistyped NQN in a mask would hide the disk from the host that was meant, with no other sign."""
+        if not (self.plan.allow_unadmitted_hosts or self.admitted & {host, ANY}):
+            # Only once, since the comparison is slow.
+            near = [] if self.plan.conflicts else difflib.get_close_matches(host, self.admitted, 1, cutoff=0.9)
+            advice = f"did you mean {near[0]}? Otherwise add it" if near else "add it"
+            problem = f"{what}: host {host} is not among the subsystem's hosts"
+            self._conflict(True, f"{problem}; {advice} there, or give --allow-unadmitted-hosts")
+
     def _key_to_send(self, what: str, name: str, want: Entry, have: Entry) -> str | None:
         """Stored keys cannot be read back, so one that is set counts as right unless --rekey is given."""
         key: str | None = want.get(name)
@@ -169,6 +182,8 @@ class _SubsystemPlan:
             self._key_server(server, old)
         for host, old in self._match("hosts", lambda host: host["nqn"], want, have):
             self._host(host, old)
+            if host or not self.plan.prune:
+                self.admitted.add((host or old)["nqn"])
         # After the hosts, which must have keys before their subsystem may.
         if key and "nqn" in have:
             self._step("~", "subsystem: dhchap_key", "change_subsystem_key", dhchap_key=key)
@@ -279,6 +294,7 @@ class _SubsystemPlan:
         for host, old_host in self._match("hosts", str, want, have or {}):
             if not old_host:
                 self._check_new_host(host)
+                self._check_admitted(what, host)
                 self._step("+", f"{what}: host {host}", "namespace_add_host", nsid=nsid, host_nqn=host, force=True)
             elif not host:
                 self._step("-", f"{what}: host {old_host}", "namespace_delete_host", nsid=nsid, host_nqn=old_host)

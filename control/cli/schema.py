@@ -12,13 +12,14 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import yaml
 
 from control.cli import values
 from control.cli.client import Refused
 from control.cli.views import image_path
+from control.cli.yaml_tree import compose, fail, is_null
 from control.model import names
 from control.model.errors import GatewayError
 from control.model.records import DEFAULT_KMIP_PORT, MAX_NSID, QOS_LIMITS
@@ -159,28 +160,19 @@ DOCUMENT = Mapping({"subsystems": [SUBSYSTEM]}, ("subsystems",))
 def load(path: str) -> list[Entry]:
     """Returns the subsystems. A key file is looked for beside the YAML file."""
     try:
-        root = yaml.compose(values.read_file(path), Loader=yaml.CSafeLoader)
-        if root is None:
-            raise ArgumentTypeError("it is empty; `export` prints the format")
+        root = compose(values.read_file(path))
         with contextlib.chdir(Path(path).expanduser().parent):
             return list(_read(root, DOCUMENT, "the file")["subsystems"])
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = " ".join(filter(None, (error.context, error.problem)))
-        problem = f"line {line}: {cause}. Indent with spaces, and put *, keys and @FILE in quotes."
+        advice = "" if "nesting" in cause else " Indent with spaces, and put *, keys and @FILE in quotes."
+        problem = f"line {line}: {cause}.{advice}"
     except yaml.YAMLError as error:
         problem = f"it is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}"
     except ArgumentTypeError as error:
         problem = str(error)
     raise Refused(errno.EINVAL, f"{path}: {problem}\nNothing was changed.")
-
-
-def _fail(node: yaml.Node, problem: str) -> NoReturn:
-    raise ArgumentTypeError(f"line {node.start_mark.line + 1}: {problem}")
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return bool(node.tag == "tag:yaml.org,2002:null")
 
 
 def _read(node: yaml.Node, shape: Any, name: str) -> Any:
@@ -189,22 +181,22 @@ def _read(node: yaml.Node, shape: Any, name: str) -> Any:
     if isinstance(shape, list):
         return _read_list(node, shape[0], name)
     if not isinstance(node, yaml.ScalarNode):
-        _fail(node, f"{name} must be a single value")
+        fail(node, f"{name} must be a single value")
     try:
         return shape(node.value.strip())
     except (ArgumentTypeError, GatewayError, ValueError) as error:
-        _fail(node, f"{name}: {error}")
+        fail(node, f"{name}: {error}")
 
 
 def _read_list(node: yaml.Node, shape: Any, name: str) -> list[Any]:
     if not isinstance(node, yaml.SequenceNode):
-        _fail(node, f"{name} must be a list, with `- ` before each entry")
+        fail(node, f"{name} must be a list, with `- ` before each entry")
     entries, seen = [], set()
     for item in node.value:
         entry = _read(item, shape, f"an entry of {name}")
         for identity in shape.identities(entry) if isinstance(shape, Mapping) else [entry]:
             if identity in seen:
-                _fail(item, f"{name} has {identity} twice")
+                fail(item, f"{name} has {identity} twice")
             seen.add(identity)
         entries.append(entry)
     return entries
@@ -214,17 +206,17 @@ def _read_mapping(node: yaml.Node, shape: Mapping, name: str) -> Entry:
     if shape is HOST and isinstance(node, yaml.ScalarNode):
         return {"nqn": _read(node, shape.fields["nqn"], name)}
     if not isinstance(node, yaml.MappingNode):
-        _fail(node, f"{name} must have keys, such as `{next(iter(shape.fields))}:`")
+        fail(node, f"{name} must have keys, such as `{next(iter(shape.fields))}:`")
     entry: Entry = {}
     for key, value in _pairs(node, shape, name).items():
-        if not _is_null(value):
+        if not is_null(value):
             entry[key] = _read(value, shape.fields[key], key)
         elif not isinstance(shape.fields[key], list):
             # A template that failed to fill in a key or a mask must not yield an open host or namespace.
-            _fail(value, f"`{key}` has no value: give one, or remove the line")
+            fail(value, f"`{key}` has no value: give one, or remove the line")
     for key in shape.required:
         if key not in entry:
-            _fail(node, f"{name} lacks `{key}`")
+            fail(node, f"{name} lacks `{key}`")
     return entry
 
 
@@ -237,13 +229,15 @@ def _pairs(node: yaml.MappingNode, shape: Mapping, name: str, depth: int = 0) ->
         if key == "<<":
             for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                 if not isinstance(source, yaml.MappingNode) or depth > 8:
-                    _fail(source, "`<<` takes mappings, nested at most 8 deep")
+                    fail(source, "`<<` takes mappings, nested at most 8 deep")
                 merged = _pairs(source, shape, name, depth + 1) | merged
+        elif key.startswith("x_"):
+            continue  # As in Compose files: a place for anchors and notes.
         elif key not in shape.fields:
             known = difflib.get_close_matches(key, shape.fields, 1) or shape.fields
-            _fail(key_node, f"{name} has no key `{key}`; try {', '.join(known)}")
+            fail(key_node, f"{name} has no key `{key}`; try {', '.join(known)}")
         elif key in own:
-            _fail(key_node, f"`{key}` is given twice")
+            fail(key_node, f"`{key}` is given twice")
         else:
             own[key] = value
     return merged | own

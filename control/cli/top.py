@@ -49,7 +49,7 @@ ORDERS = {
     "latency": lambda row: -max(row.read_latency_ms, row.write_latency_ms),
 }
 COLUMNS = [
-    Column("Subsystem", "subsystem_nqn", 1),
+    Column("Subsystem", "subsystem_nqn"),
     Column("NSID", "nsid"),
     Column("Image", "image"),
     Column("r/s", lambda row: f"{row.read_iops:.0f}"),

@@ -3,6 +3,7 @@
 import configparser
 import errno
 import json
+import re
 import shlex
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -202,6 +203,8 @@ _WITHOUT_EFFECT = {
         rbd_with_crc32c spdk_huge_pages""",
     "monitor": "log_file_dir timeout",
 }
+# Here quotes are part of the text, as they are for upstream: without them it would be another gateway or group.
+_VERBATIM = ("name", "group", "override_hostname")
 
 
 def parse_cpus(what: str, text: str) -> list[int]:
@@ -238,7 +241,7 @@ def parse_config(*texts: str) -> tuple[Config, list[str]]:
             if key not in known:
                 if key not in _WITHOUT_EFFECT.get(section, "").split():
                     unknown.append(f"[{section}] {key}")
-            elif value:
+            elif value := value if key in _VERBATIM else _unquoted(value):
                 values.setdefault(section, {})[key] = _parse_value(f"[{section}] {key}", value, known[key])
     return msgspec.convert(values, Config), unknown
 
@@ -255,13 +258,24 @@ def _logical_lines(text: str) -> list[str]:
     return lines
 
 
+def _unquoted(text: str) -> str:
+    quoted = text.startswith(("'", '"')) and text.endswith(text[0]) and text.count(text[0]) == 2
+    return text[1:-1] if quoted else text
+
+
+def _with_numbers(pairs: JsonObject) -> JsonObject:
+    """SPDK refuses a number in quotes."""
+    is_number = re.compile(r"0|[1-9][0-9]{0,19}").fullmatch
+    return {name: int(each) if isinstance(each, str) and is_number(each) else each for name, each in pairs.items()}
+
+
 def _parse_value(where: str, text: str, kind: Any) -> Any:
     value: Any = text
     try:
         if kind is bool:
             value = configparser.ConfigParser.BOOLEAN_STATES.get(text.lower(), text)
         elif kind == JsonObject:
-            value = json.loads(text)
+            value = json.loads(text, object_hook=_with_numbers)
         elif getattr(kind, "__origin__", None) is Literal:
             value = text.upper()
         return msgspec.convert(value, kind, strict=False)

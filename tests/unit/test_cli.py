@@ -6,8 +6,10 @@ import socket
 import subprocess
 import sys
 from argparse import ArgumentTypeError
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 
+import grpc
 import pytest
 
 from control.api.proto import gateway_pb2 as pb
@@ -15,7 +17,7 @@ from control.cli import schema, values
 from control.cli.client import Refused
 from control.cli.plan import Plan
 from control.cli.table import Column, render, text_width
-from control.cli.top import summed_rates
+from control.cli.top import COLUMNS, Rates, summed_rates
 
 NQN = "nqn.2016-06.io.spdk:a"
 HOST = "nqn.2016-06.io.spdk:host"
@@ -42,7 +44,12 @@ def cli():
         ("get_subsystems", 2, "No answer"),
         ("--server-cert /dev/null gw info", 2, "--client-key"),
         ("ns add -n x -p p -i i --size 1G", 2, "--rbd-create-image"),
-        ("ns add -n x -p p -i i -c --size 1.5G", 2, "whole number"),
+        ("ns add -n x -p p -i i -c --size 10737418240", 2, "10737418240B is bytes"),
+        ("ns list --format json", errno.EINVAL, '"status": 22'),
+        ("ns list --formats", 2, "unrecognized"),
+        ("--version", 0, "CLI version: "),
+        ("--ver listener add --ver -n x -t gw -a ::1", errno.EINVAL, "No answer"),
+        ("gw drain --server-address 127.0.0.1,::1", 2, "--gateway"),
         ("ns del -n x --nsid 4294967296", 2, "4294967295"),
         ("listener add -n x -t gw -a ::1 -f ipv4", 2, "not an ipv4"),
         ("host add -n x -t a -k @/absent", 2, "cannot read /absent"),
@@ -64,9 +71,10 @@ def test_results_go_to_standard_output_unless_log_is_asked_for(cli):
 
 def test_sizes():
     sizes = {"20": 20 << 20, "20G": 20 << 30, " 2 gib ": 2 << 30, "2048KB": 2 << 20, "1048576B": 1 << 20, "1P": 1 << 50}
+    sizes |= {"1.5T": 3 << 39, "10Gi": 10 << 30, "0.1G": 103 << 20, "20000000M": 20000000 << 20}
     assert {text: values.size(text) for text in sizes} == sizes
     assert all(values.size(values.exact_size(size)) == size for size in sizes.values())
-    for text in ("", "0", "-1", "1.5G", "1K", "G", "16384P", "1E", "1_0"):
+    for text in ("", "0", "-1", "1.5", "0.0G", "1,5G", "104857600", "1K", "G", "16384P", "1E", "1_0"):
         with pytest.raises(ArgumentTypeError):
             values.size(text)
 
@@ -74,13 +82,54 @@ def test_sizes():
 @pytest.mark.parametrize("seed", range(20))
 def test_a_table_fits_and_loses_no_text_of_a_column_that_must_stay(seed):
     rng = random.Random(seed)
-    rows = [["x" * rng.randrange(70), *("".join(rng.choices("ab 名\x1b", k=30)) for _ in range(5))] for _ in range(4)]
+
+    def sentence():
+        return " ".join("".join(rng.choices("ab名\x1b", k=3)) for _ in range(rng.randrange(8)))
+
+    rows = [["x" * rng.randrange(60), *(sentence() for _ in range(5))] for _ in range(4)]
     columns = [Column("h", itemgetter(i), rng.randrange(3) if i in (1, 2, 3) else i // 5) for i in range(6)]
     room = rng.randrange(60, 200)
     text = render(columns, rows, seed % 2 == 0, room)
     assert max(map(text_width, text.splitlines())) <= room
-    assert text.count("x") - text.count("\\x1b") >= sum(len(row[0]) for row in rows)
+    assert all(row[0] in text.split() for row in rows if row[0])
     assert "\x1b" not in text
+
+
+def test_top_keeps_whole_names_at_80_columns():
+    nqn = "nqn.2014-08.org.nvmexpress:uuid:6f1c1f0e-7a54-4a0e-9d3c-0c6f1e2b3a4d"
+    lines = render(COLUMNS, [Rates(nqn, nsid, "rbd/disk") for nsid in (1, 2)], False, 80).splitlines()
+    assert (lines[1], [line.split()[0] for line in lines[2:]]) == (nqn, ["1", "2"])
+    assert max(map(len, lines)) <= 80
+    assert "NSID" in render(COLUMNS, [], False, 80)
+
+
+@pytest.fixture
+def mute_address():
+    """Takes connections and says nothing, like a frozen gateway."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def test_a_mute_gateway_times_out(cli, mute_address):
+    result = cli(f"status --server-address {mute_address} --timeout 0.2")
+    assert (result.returncode, "0.2 s" in result.stderr) == (errno.ETIMEDOUT, True)
+
+
+def test_the_first_gateway_that_answers_is_used(cli, mute_address):
+    def answer(_request, _context):
+        return pb.gateway_info(version="7.7.7").SerializeToString()
+
+    handler = grpc.method_handlers_generic_handler(
+        "Gateway", {"get_gateway_info": grpc.unary_unary_rpc_method_handler(answer)}
+    )
+    server = grpc.server(ThreadPoolExecutor(), [handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        result = cli(f"--server-address 127.0.0.1,{mute_address},127.0.0.1:{port} --timeout 1 gw version")
+    finally:
+        server.stop(None)
+    assert (result.returncode, result.stdout) == (0, "Gateway's version: 7.7.7\n")
 
 
 def test_top_sums_gateways_and_ignores_one_that_restarted():
@@ -129,14 +178,22 @@ def test_yaml_values_stay_as_written(load, tmp_path, encoding):
     [
         ("", "empty"),
         ("subsystems:\n", "lacks `subsystems`"),
-        ("subsystems: []\n---\nsubsystems: []\n", "line 2"),
+        ("subsystems: []\n---\nsubsystems: []\n", "line 3: a second YAML document"),
+        pytest.param("subsystems: " + "[" * 10**6, "nest", id="brackets"),
+        pytest.param("subsystems:\n" + "- " * 10**6, "nest", id="dashes"),
+        pytest.param(
+            "x-0: &a0 {}\n" + "".join(f"x-{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 50}]}}\n" for n in range(8)),
+            "aliases written out",
+            id="aliases",
+        ),
+        (subsystem('dhchap_key: "@/dev/zero"'), "longer than 4 KiB"),
         ("subsystems: [{nqn: disk1}]", "line 1: nqn"),
         (subsystem("dhchap_key:"), "line 3: `dhchap_key` has no value"),
         (subsystem("hosts: [*]"), "quotes"),
         (subsystem("namespace: []"), "line 3: an entry of subsystems has no key `namespace`; try namespaces"),
         (subsystem(f"nqn: {NQN}"), "twice"),
         (subsystem("namespaces: [{pool: a, image: b}, {pool: a, image: b}]"), "image a/b twice"),
-        (subsystem("namespaces: [{pool: a, image: b, size: 1.5G}]"), "not a size"),
+        (subsystem("namespaces: [{pool: a, image: b, size: 1.5}]"), "not a size"),
         (subsystem("namespaces: [&a {<<: *a}]"), "nested"),
         (subsystem("listeners: [{host_name: a, address: 1.2.3}]"), "not an IP address"),
         (subsystem(f'dhchap_key: "{KEY.replace("AAAC", "AABC")}"'), "checksum"),
@@ -147,6 +204,11 @@ def test_bad_yaml_is_refused_with_its_cause(load, text, cause):
         load(text)
     assert cause in str(refusal.value)
     assert "AAAAAAAA" not in str(refusal.value)
+
+
+def test_anchors_may_be_kept_under_keys_of_their_own(load):
+    text = "x-usual: &usual {pool: rbd}\n" + subsystem("namespaces: [{<<: *usual, image: a}]") + "---\n"
+    assert load(text) == [{"nqn": NQN, "namespaces": [{"pool": "rbd", "image": "a"}]}]
 
 
 def present(**settings):
@@ -169,6 +231,7 @@ def test_what_a_file_omits_is_left_alone(load):
         ("namespaces: [{pool: rbd, image: a, read_only: yes}]", "read_only cannot change"),
         (f"namespaces: [{{pool: rbd, image: new, hosts: ['{HOST}']}}]", "auto_visible"),
         (f"hosts: [{{nqn: '{HOST}2', dhchap_key: '-'}}]", "none is stored"),
+        (f"namespaces: [{{pool: rbd, image: a, hosts: ['{HOST}t']}}]", f"did you mean {HOST}?"),
         ("hosts: [laptop]", "not of the form"),
     ],
 )

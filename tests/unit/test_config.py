@@ -32,12 +32,18 @@ def test_the_file_that_cephadm_renders_loads_with_nothing_unknown():
         lambda text: text.replace("\nport", "\n    PORT").replace("[gateway]", "[Gateway]"),
         lambda text: text.replace("False", "no").replace("True", "ON").replace("INFO", "info"),
         lambda text: text.replace("port = 5500", "port: 5500  # management"),
+        lambda text: text.replace("5500", '"5500"').replace("False", "'False'").replace("8192", '"8192"'),
         lambda text: text.replace('8192, "max', '8192,\n    "max'),
     ],
 )
 def test_spelling_does_not_matter(respell):
     text = RENDERED.read_text()
     assert parse_config(respell(text)) == parse_config(text)
+
+
+def test_quotes_stay_only_where_they_are_part_of_an_identity():
+    config, _ = parse_config("""[gateway]\ngroup = "a"\naddr = "::1"\n[spdk]\ntgt_cmd_extra_args = "-m" "1" """)
+    assert (config.gateway.group, config.gateway.addr, config.spdk.extra_args()) == ('"a"', "::1", ["-m", "1"])
 
 
 def test_unknown_keys_are_reported_and_ignored():
