@@ -9,16 +9,14 @@ import re
 import shlex
 import sys
 import traceback
-from pathlib import Path
 
 from support.lab import Lab
 from support.sanitizers import IMAGES, add_sanitized_gateway, assert_no_findings
 
+from . import evidence
 from .faults import DEFAULT_MIX, FAULTS
 from .limits import Miss, Verdicts, Wait
 from .rounds import SHAPE, WORKLOADS, Chaos, schedule
-
-EVIDENCE = Path("perf/results/chaos")
 
 
 def some_of(known, default=None):
@@ -90,6 +88,7 @@ def main():
     verdicts = Verdicts(options.scale_limits, options.keep_going)
     with contextlib.closing(Lab()) as lab:
         lab.reset(**SHAPE | {"gateways": 0})
+        evidence.prepare(lab)
         for _ in range(SHAPE["gateways"]):
             add_gateway(lab, options)
         earlier_logs = {gateway: len(gateway.logs()) for gateway in lab.gateways}
@@ -105,11 +104,12 @@ def main():
                 raise Miss("\n".join(["no acknowledged write was lost, but:", *verdicts.misses]))
         except Exception:
             traceback.print_exc()
-            EVIDENCE.mkdir(parents=True, exist_ok=True)
-            for gateway in filter(None, [*lab.gateways, chaos and chaos.newcomer]):
-                (EVIDENCE / f"{gateway}.log").write_text(gateway.logs())
+            gateways = list(filter(None, [*lab.gateways, chaos and chaos.newcomer]))
+            if chaos:
+                evidence.report_state(chaos.cluster, gateways)
+            evidence.save_logs(gateways)
             replay = shlex.join([*sys.argv[1:], f"--seed={options.seed}", f"--rounds={number}"])
-            sys.exit(f'The gateways\' logs are in {EVIDENCE}. To replay: make chaos ARGS="{replay}"')
+            sys.exit(f'The state and the logs are in {evidence.FOLDER}. To replay: make chaos ARGS="{replay}"')
         finally:
             if chaos:
                 print_totals(chaos)

@@ -2,7 +2,7 @@
 
 import json
 
-from support.commands import lab_command
+from support.commands import ask_admin_socket, lab_command
 
 OSDS = 3  # Those that faults hit. One more holds the bystanders' pool, and nothing else.
 BYSTANDERS_POOL, NEIGHBOURS_POOL = "bystanders", "neighbours"
@@ -55,13 +55,37 @@ class Cluster:
     def blocklist(self):
         return {entry["addr"] for entry in self.command("osd blocklist ls")}
 
+    def pgs(self):
+        """As their primaries last told the manager."""
+        return self.command("pg dump", manager=True, dumpcontents=["pgs"])["pg_stats"]
+
     def pg_states(self):
-        return [each["name"] for each in self.command("pg stat", manager=True)["pg_summary"]["num_pg_by_state"]]
+        return [pg["state"] for pg in self.pgs()]
+
+    def ask_osd(self, index, prefix, **arguments):
+        return ask_admin_socket(f"/lab/ceph/ceph-osd.{index}.asok", prefix, **arguments)
+
+    def track_ops(self):
+        """The lab's OSDs start without a list of their requests, which the evidence of a hang needs."""
+        for index in range(OSDS + 1):
+            self.ask_osd(index, "config set", var="osd_enable_op_tracker", val=["true"])
+
+    def _is_current(self, pg, osds):
+        """The manager keeps a PG's last report through a restart of its OSDs, and through a move."""
+        acting = self.command("pg map", pgid=pg["pgid"])["acting"]
+        started = [osd["up_from"] for osd in osds if osd["osd"] in acting]
+        return pg["acting"] == acting and pg["reported_epoch"] >= max(started, default=0)
 
     def has_recovered(self):
-        """With a replica behind, the next OSD to fail would take the only good copy away."""
+        """With a replica behind, the next OSD to fail would take the only good copy away. Merges may go on."""
         daemons = lab_command("env", "--details")["processes"].values()
         assert sum(line[:1] == ["ceph-osd"] for line in daemons) == OSDS + 1, "an OSD has ended"
-        if self.command("osd stat")["num_up_osds"] <= OSDS:
-            return False
-        return all("active" in state and "degraded" not in state for state in self.pg_states())
+        osd_map, pgs = self.command("osd dump"), self.pgs()
+        pools, osds = osd_map["pools"], osd_map["osds"]
+        return (
+            all(osd["up"] for osd in osds)
+            and all(pool["pg_num"] >= pool["pg_num_target"] for pool in pools)
+            and len(pgs) == sum(pool["pg_num"] for pool in pools)
+            and all("active" in pg["state"] and "degraded" not in pg["state"] for pg in pgs)
+            and all(self._is_current(pg, osds) for pg in pgs)
+        )

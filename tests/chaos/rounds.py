@@ -187,6 +187,7 @@ class Chaos:
 
     def _settle(self):
         self.wait(self.cluster.has_recovered, "Ceph to recover")
+        self.cluster.track_ops()
         self.wait_for_paths()
         self.wait(self.tenants.hogs_have_gone, "the hogs' writes to end", ignore=(OSError, SpdkError))
         for bystander in self.tenants.bystanders:

@@ -17,6 +17,16 @@ def lab_command(*arguments):
     return reply["result"]
 
 
+def ask_admin_socket(path, prefix, **arguments):
+    """Asks one of Ceph's daemons or clients, without the time that `ceph daemon` takes to start."""
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.settimeout(30)
+        channel.connect(str(path))
+        channel.sendall(json.dumps({"prefix": prefix, "format": "json", **arguments}).encode() + b"\0")
+        with channel.makefile("rb") as answer:
+            return json.loads(answer.read(int.from_bytes(answer.read(4), "big")))
+
+
 def checked(result: subprocess.CompletedProcess) -> subprocess.CompletedProcess:
     if result.returncode:
         raise RuntimeError(f"{result.args} ended with {result.returncode}:\n{result.stdout}\n{result.stderr}")
