@@ -13,6 +13,7 @@ from control.ha.chores import Chores
 from control.ha.node import Node
 from control.model.config import Config
 from control.store.ceph import Threads
+from control.store.stalls import StallWatch
 
 _SIGN_OFF_SEC = 5
 # More than handing over and signing off may take.
@@ -36,7 +37,8 @@ async def run(config: Config) -> None:
     async with asyncio.TaskGroup() as tasks:
         work = (node.bulletin.listen(), node.store.run_commits(), node.serve(), Chores(node).run())
         cluster_callers = ClusterCallers(node, callers)
-        running = [tasks.create_task(each) for each in (*work, callers.follow_this_machine(), cluster_callers.run())]
+        watches = (callers.follow_this_machine(), cluster_callers.run(), StallWatch(node.cluster).run())
+        running = [tasks.create_task(each) for each in (*work, *watches)]
         await cluster_callers.until_known()
         serve_metrics(node, callers)
         await server.start(node)

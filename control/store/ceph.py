@@ -79,7 +79,7 @@ class Cluster:
     def group_object(self, suffix: str) -> "OmapObject":
         return OmapObject(self.ioctx, ".".join(filter(None, ("nvmeof", self.group, suffix))))
 
-    def ask_monitor(self, prefix: str, **arguments: str) -> Any:
+    def ask_monitor(self, prefix: str, **arguments: str | int) -> Any:
         """The command's JSON answer, or None if the monitor refuses it."""
         with ceph_errors(f"answer {prefix!r}"):
             status, output, _ = self.rados.mon_command(

@@ -1,15 +1,11 @@
 """Where Ceph's daemons run, as far as `profile rbd` caps reveal it. Calls block."""
 
 import errno
-import json
-import socket
-from pathlib import Path
 from typing import Any
 
-from control.model.errors import GatewayError, require
+from control.model.errors import require
+from control.store import admin_socket
 from control.store.ceph import Cluster
-
-_ADMIN_SOCKET_TIMEOUT_SEC = 5
 
 
 def monitor_addresses(cluster: Cluster) -> list[str]:
@@ -37,16 +33,8 @@ def monitor_and_manager_hosts(cluster: Cluster) -> set[str]:
 
 def active_manager_addresses(cluster: Cluster) -> list[str]:
     """The caps forbid `mgr dump`. But every client connects to the active manager, and can list its connections."""
-    path = cluster.admin_socket
-    messengers = _ask_client(path, "messenger dump")["messengers"]
-    dump = _ask_client(path, "messenger dump", msgr=messengers[0], dumpcontents=["connections"])
-    connections = [each["async_connection"] for each in dump["messenger"]["connections"]]
-    return [
-        address
-        for each in connections
-        if each["peer"]["type"] == "mgr" and each["status"]["connected"]
-        for address in _addresses(each["peer"]["addr"])
-    ]
+    connections = admin_socket.connections(cluster.admin_socket, "mgr")
+    return [address for each in connections for address in _addresses(each["peer"]["addr"])]
 
 
 def _addresses(vector: dict[str, Any]) -> list[str]:
@@ -57,16 +45,3 @@ def _ask(cluster: Cluster, prefix: str, **arguments: str) -> Any:
     answer = cluster.ask_monitor(prefix, **arguments)
     require(answer is not None, f"The monitor refuses {prefix!r}", errno.EIO)
     return answer
-
-
-def _ask_client(path: Path | None, prefix: str, **arguments: object) -> Any:
-    """A command to our own client's admin socket: JSON and a NUL, answered by a 32-bit length and JSON."""
-    try:
-        with socket.socket(socket.AF_UNIX) as channel:
-            channel.settimeout(_ADMIN_SOCKET_TIMEOUT_SEC)
-            channel.connect(str(path))
-            channel.sendall(json.dumps({"prefix": prefix, "format": "json", **arguments}).encode() + b"\0")
-            with channel.makefile("rb") as answer:
-                return json.loads(answer.read(int.from_bytes(answer.read(4), "big")))
-    except (OSError, ValueError) as error:
-        raise GatewayError(errno.EIO, f"No answer to {prefix!r} on {path}: {error}") from None

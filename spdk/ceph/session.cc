@@ -1,6 +1,8 @@
-// With these two, all that the target takes from Ceph's internal headers. It is one unit because those compile slowly.
+// With its parts, all that the target takes from Ceph's internal headers. It is one unit because those compile slowly.
+#include "maps.h" // first, for its pragma
+
 #include "flatten.h"
-#include "maps.h"
+#include "stalls.h"
 
 #include <boost/asio/post.hpp>
 #include <boost/asio/use_future.hpp>
@@ -243,6 +245,12 @@ void ceph_session_take_maps(ceph_session *session, void *front, uint32_t length,
         }
         session->handle_map(*message);
     });
+}
+
+void ceph_watch_for_stalls(void *rados, void (*restarted)(uint32_t osd))
+{
+    if (library_matches_headers())
+        StallWatch(static_cast<librados::RadosClient *>(rados)->objecter, restarted).look_later();
 }
 
 uint64_t ceph_session_global_id(const ceph_session *session)

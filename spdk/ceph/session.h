@@ -85,6 +85,9 @@ struct ceph_session *ceph_session_find(void *cct, const char *fsid);
 /* Does not block. Takes over `front`, which is from malloc() and holds an MOSDMap that an OSD sent. */
 void ceph_session_take_maps(struct ceph_session *session, void *front, uint32_t length, uint16_t version);
 
+/* For a connected rados_t. Replaces its connections to OSDs that stop answering, and says so on a thread of its own. */
+void ceph_watch_for_stalls(void *rados, void (*restarted)(uint32_t osd));
+
 uint64_t ceph_session_global_id(const struct ceph_session *session);
 uint64_t ceph_supported_features(void);
 bool ceph_parse_address(const char *text, struct ceph_address *address);

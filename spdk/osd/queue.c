@@ -80,11 +80,11 @@ static void assert_owner(const struct osd_queue *queue)
     assert(pthread_equal(queue->owner, pthread_self()));
 }
 
-static void count_event(const struct peer *peer, enum reason reason)
+void osd_count_event(uint32_t osd, enum reason reason)
 {
     char name[16];
 
-    snprintf(name, sizeof(name), "osd.%u", peer->osd);
+    snprintf(name, sizeof(name), "osd.%u", osd);
     reason_count(&g_events, reason, name);
 }
 
@@ -123,7 +123,7 @@ static void disconnect(struct peer *peer, enum reason reason)
     struct osd_request_list orphans = TAILQ_HEAD_INITIALIZER(orphans);
     struct osd_request *request, *next;
 
-    count_event(peer, reason);
+    osd_count_event(peer->osd, reason);
     if (peer->link.connection.state == CONNECTION_GREETING) {
         peer->retry_ms = peer->retry_ms ? spdk_min(2 * peer->retry_ms, LAST_RETRY_MS) : FIRST_RETRY_MS;
         peer->next_attempt_ms = coarse_now_ms() + peer->retry_ms;
@@ -162,7 +162,7 @@ static void connect_peer(struct peer *peer, bool for_resend)
     if (g_connections++ >= limit) {
         g_connections--;
         peer->next_attempt_ms = now + TICK_MS;
-        count_event(peer, REASON_NO_DESCRIPTOR);
+        osd_count_event(peer->osd, REASON_NO_DESCRIPTOR);
         return;
     }
     peer->used_ms = now;

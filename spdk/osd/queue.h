@@ -40,3 +40,4 @@ bool osd_queues_are_refused(void);
 
 /* Any thread. Why connections ended or were not made, over all queues. */
 const struct reason_counts *osd_events(void);
+void osd_count_event(uint32_t osd, enum reason reason);

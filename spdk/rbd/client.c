@@ -1,5 +1,6 @@
 #include "rbd/client.h"
 
+#include "osd/queue.h"
 #include "rbd/fenced.h"
 #include "util/job.h"
 #include "util/rpc.h"
@@ -103,6 +104,11 @@ static int configure(struct client_job *call)
     return rc;
 }
 
+static void count_stall(uint32_t osd)
+{
+    osd_count_event(osd, REASON_LIBRADOS_STALLED);
+}
+
 static int connect_client(struct job *job)
 {
     struct client_job *call = SPDK_CONTAINEROF(job, struct client_job, job);
@@ -117,6 +123,8 @@ static int connect_client(struct job *job)
         job_fail(job, rc, "Cannot connect to Ceph as client.%s", client->user_id);
     if (rc < 0)
         rados_shutdown(client->rados);
+    else
+        ceph_watch_for_stalls(client->rados, count_stall);
     return rc;
 }
 

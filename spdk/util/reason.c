@@ -15,7 +15,7 @@ static const char *const HEADLINES[] = {
     [KIND_FALLBACK] = "A request took librbd",
     [KIND_FAILURE] = "A request met trouble",
     [KIND_WAIT] = "A command waited",
-    [KIND_OSD_EVENT] = "A direct connection ended or was not made",
+    [KIND_OSD_EVENT] = "A connection ended or was not made",
 };
 
 void reason_count(struct reason_counts *counts, enum reason reason, const char *subject)

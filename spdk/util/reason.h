@@ -8,7 +8,7 @@ enum reason_kind {
     KIND_FALLBACK, /* the request went to librbd */
     KIND_FAILURE,  /* the host got an error, or a write had to be resent or to wait for room */
     KIND_WAIT,     /* the command had to wait for others of its kind */
-    KIND_OSD_EVENT /* a direct connection was lost or not made */
+    KIND_OSD_EVENT /* a connection was lost or not made */
 };
 
 /* The constant, the name that operators see, the kind, and the meaning. */
@@ -52,6 +52,7 @@ enum reason_kind {
     X(BACKOFF, backoff, OSD_EVENT, "the OSD dropped requests during a backoff")                                        \
     X(MAP_CHANGED, map_changed, OSD_EVENT, "the OSD map moved the OSD or its requests")                                \
     X(STALLED, stalled, OSD_EVENT, "the OSD did not answer in time")                                                   \
+    X(LIBRADOS_STALLED, librados_stalled, OSD_EVENT, "the OSD did not answer librados in time")                        \
     X(IDLE, idle, OSD_EVENT, "it was not in use")
 
 #define REASON_CONSTANT(constant, name, kind, meaning) REASON_##constant,
