@@ -1,11 +1,8 @@
 """Deriving a LUKS key takes seconds and up to 1 GiB. No other image waits for it, and only one runs at a time."""
 
 import concurrent.futures
-import contextlib
 import errno
 import re
-import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +12,7 @@ from support.gateway import ApiError
 from support.management import served, size_seen
 from support.nvme import Controller
 from support.roster import incarnations
+from support.sampling import sampling, timing
 from support.waiting import wait_for
 
 CONFIG = {"kmip.cert_dir": "/lab/shared/{server_name}"}
@@ -41,30 +39,6 @@ def add(lab, nqn, name, layers, **fields):
     ).nsid
 
 
-@contextlib.contextmanager
-def sampling(measure):
-    """Yields the list of what `measure` has returned so far."""
-    samples, stop = [], threading.Event()
-
-    def run():
-        while not stop.wait(0.02):
-            samples.append(measure())
-
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        sampler = pool.submit(run)
-        try:
-            yield samples
-        finally:
-            stop.set()
-        sampler.result()
-
-
-def seconds(action):
-    began = time.monotonic()
-    action()
-    return time.monotonic() - began
-
-
 def status_field(pid, name):
     return int(Path(f"/proc/{pid}/status").read_text().partition(f"\n{name}:")[2].split()[0])
 
@@ -85,7 +59,7 @@ def test_no_other_image_waits_for_a_key_and_a_takeover_needs_none(lab, key_serve
     layers = [("luks1", key_server.store("second")), ("luks1", key_server.store("first"))]
 
     # A Compare always takes librbd.
-    with sampling(lambda: seconds(lambda: plain.host.compare(plain.nsid, 0, bytes(BLOCK)))) as waits:
+    with timing(lambda: plain.host.compare(plain.nsid, 0, bytes(BLOCK))) as waits:
         nsid = add(lab, nqn, "clone", layers, anagrpid=1)
         host = served(lab, lab.gateway.addr, nqn, nsid)
         with Controller(lab.gateways[1].addr, nqn) as standby:

@@ -5,9 +5,6 @@ import random
 import re
 import resource
 import struct
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,6 +12,7 @@ from support.nvme import DISCOVERY_NQN, Admin, Command, Io, NvmeError, Status
 from support.nvme.controller import ENABLE, NUMBER_OF_QUEUES, connect_command
 from support.nvme.queue_pair import connection_request
 from support.nvme.raw import RawQueue
+from support.sampling import timing
 from support.waiting import wait_for
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -209,26 +207,6 @@ def test_neither_one_host_nor_discovery_takes_all_queues(lab):
     assert refusals == {"memory": 0, "host_share": 1, "discovery_share": 1, "descriptors": 0}
 
 
-@contextlib.contextmanager
-def timed_reads(host, nsid):
-    """Gives a list that gains each read's duration."""
-    waits, stop = [], threading.Event()
-
-    def read():
-        while not stop.wait(0.005):
-            began = time.monotonic()
-            host.read(nsid, 0, 1)
-            waits.append(time.monotonic() - began)
-
-    with ThreadPoolExecutor(1) as pool:
-        reader = pool.submit(read)
-        try:
-            yield waits
-        finally:
-            stop.set()
-    reader.result()
-
-
 def open_at_once(stack, gateway, count):
     queues = [stack.enter_context(RawQueue(gateway.addr, negotiate=False)) for _ in range(count)]
     for queue in queues:
@@ -277,7 +255,7 @@ def test_a_storm_leaves_connected_hosts_alone(lab, memory_mib):
     pids = [each.target_pid for each in lab.gateways]
     pid = gateway.target_pid
     before, alone = resident(pid), reserved(gateway)
-    with timed_reads(bystander, export.nsid) as waits:
+    with timing(lambda: bystander.read(export.nsid, 0, 1), interval_s=0.005) as waits:
         with contextlib.ExitStack() as stack:
             served = storm(stack, gateway, export, 2000)
             assert len(gateway.api.list_connections(subsystem=export.nqn).connections) == served + 1

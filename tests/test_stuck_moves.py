@@ -41,6 +41,13 @@ class ColdPool:
             wait_for(lambda: "peered" in self.lab.ceph("pg", "ls-by-pool", "cold"), interval_s=0.5)
 
 
+def stuck_and_beside(lab):
+    """A cold pool, a namespace in it, that one's host, and a healthy namespace of the same subsystem and ANA group."""
+    cold = ColdPool(lab)
+    stuck, host = cold.export(anagrpid=1)
+    return cold, stuck, host, lab.export(nqn=stuck.nqn, anagrpid=1)
+
+
 def begin_write(host, export):
     write = host.submit(host.write_command(export.nsid, 0, NEW))
     # It is answered after the write has been admitted.
@@ -67,9 +74,8 @@ def keep_writing(seconds, *writers):
 @pytest.mark.long
 def test_a_drain_moves_what_it_can_names_the_rest_and_finishes_later(lab):
     first, second = lab.gateways
-    cold = ColdPool(lab)
-    stuck, host = cold.export(anagrpid=1)
-    beside, apart = lab.export(nqn=stuck.nqn, anagrpid=1), lab.export(anagrpid=1)
+    cold, stuck, host, beside = stuck_and_beside(lab)
+    apart = lab.export(anagrpid=1)
     before = incarnations(lab)
     cold.set_active(False)
     with Writer(lab.multipath(beside), beside.nsid) as near, Writer(lab.multipath(apart), apart.nsid) as far:
@@ -97,9 +103,7 @@ def test_a_drain_moves_what_it_can_names_the_rest_and_finishes_later(lab):
 @pytest.mark.long
 def test_a_change_of_group_is_undone_and_made_again_later(lab):
     first, second = lab.gateways
-    cold = ColdPool(lab)
-    stuck, host = cold.export(anagrpid=1)
-    beside = lab.export(nqn=stuck.nqn, anagrpid=1)
+    cold, stuck, host, beside = stuck_and_beside(lab)
     before = incarnations(lab)
     cold.set_active(False)
     move = {"subsystem_nqn": stuck.nqn, "anagrpid": 2}
@@ -173,9 +177,7 @@ def test_a_restart_beside_an_inactive_placement_group_ends_no_other_target(lab):
 @pytest.mark.long
 def test_a_gateway_that_cannot_drain_and_has_lost_its_hosts_has_itself_fenced(lab):
     first, second = lab.gateways
-    cold = ColdPool(lab)
-    stuck, host = cold.export(anagrpid=1)
-    beside = lab.export(nqn=stuck.nqn, anagrpid=1)
+    cold, stuck, host, beside = stuck_and_beside(lab)
     before = incarnations(lab)
     cold.set_active(False)
     begin_write(host, stuck)
@@ -212,9 +214,8 @@ def test_a_withdrawal_that_is_called_off_leaves_the_lock_alone(lab):
 @pytest.mark.lab(gateways=1)
 def test_a_gateway_of_the_first_release_waits_for_a_move_that_is_called_off(lab):
     first, old = lab.gateway, lab.add_gateway(release="46e3a42")
-    cold = ColdPool(lab)
-    stuck, host = cold.export(anagrpid=1)
-    beside, apart = lab.export(nqn=stuck.nqn, anagrpid=1), lab.export(anagrpid=1)
+    cold, stuck, host, beside = stuck_and_beside(lab)
+    apart = lab.export(anagrpid=1)
     before = incarnations(lab)
     cold.set_active(False)
     with Writer(lab.multipath(beside), beside.nsid) as writer:

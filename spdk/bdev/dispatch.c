@@ -2,6 +2,7 @@
 
 #include "spdk/likely.h"
 
+#include "bdev/copy_up.h"
 #include "bdev/footprint.h"
 #include "bdev/room.h"
 #include "rbd/engine.h"
@@ -52,6 +53,7 @@ static void librbd_answered(struct rbd_request *request)
     struct direct_lane *direct = io->lane->direct;
 
     footprint_return(io);
+    copy_up_note_answer(io->lane->rbd, request);
     if (spdk_unlikely(request->copy_up_at != NO_COPY_UP) && request->result == 0)
         return send_to_librbd(io);
     if (direct && spdk_unlikely(request->result == -EROFS) && io->lock_attempts++ < MAX_LOCK_ATTEMPTS) {
@@ -64,39 +66,50 @@ static void librbd_answered(struct rbd_request *request)
         librbd_done(request);
 }
 
-static void submit_to_librbd(struct rbd_request *request)
+/* Why the request must not go to librbd now, or 0. */
+static int hindrance(struct rbd_io *io)
 {
-    struct rbd_io *io = io_of(request);
-    struct rbd_bdev *rbd = io->lane->rbd;
-    bool withdrawn = request->result < 0 || !rbd->admission.serving;
+    if (!io->lane->rbd->admission.serving)
+        return -EWITHDRAWN;
+    return room_is_lacking(io->lane->rbd, &io->request) ? -ENOSPC : 0;
+}
 
-    /* The pool may have filled while it waited for its share. */
-    if (spdk_unlikely(withdrawn || room_is_lacking(rbd, request))) {
-        share_return(&io->share);
-        return io->dispatched(io, withdrawn ? -EWITHDRAWN : -ENOSPC);
-    }
+static void submit_to_librbd(struct rbd_io *io)
+{
+    struct rbd_request *request = &io->request;
+    struct rbd_bdev *rbd = io->lane->rbd;
+
     if (io->lane->direct && rbd_changes_data(request->operation))
         io->change_stamp = direct_before_change(io->lane->direct, request);
-    request->copy_up_at = footprint_next_copy_up(rbd, request);
+    request->copy_up_at = copy_up_next(rbd, request);
     request->done = librbd_answered;
     LIBRBD_ENGINE.submit(&rbd->image, request);
+}
+
+static void resume_with_share(struct rbd_request *request)
+{
+    struct rbd_io *io = io_of(request);
+    int hindered = request->result ?: hindrance(io);
+
+    if (!hindered)
+        return submit_to_librbd(io);
+    footprint_return(io);
+    io->dispatched(io, hindered);
 }
 
 static void send_to_librbd(struct rbd_io *io)
 {
     struct rbd_request *request = &io->request;
-    struct rbd_bdev *rbd = io->lane->rbd;
+    int hindered = hindrance(io);
 
-    if (!rbd->admission.serving)
-        return io->dispatched(io, -EWITHDRAWN);
-    if (spdk_unlikely(room_is_lacking(rbd, request)))
-        return io->dispatched(io, -ENOSPC);
+    if (spdk_unlikely(hindered))
+        return io->dispatched(io, hindered);
     if (request->operation == RBD_ZERO)
-        request->length = footprint_zeroing_piece(rbd, request, io->claim.changed.end - request->offset);
+        request->length = footprint_zeroing_piece(io->lane->rbd, request, io->claim.changed.end - request->offset);
     request->result = 0;
-    request->done = submit_to_librbd;
+    request->done = resume_with_share;
     if (footprint_take(io))
-        submit_to_librbd(request);
+        submit_to_librbd(io);
 }
 
 static void fall_back(struct rbd_io *io, enum reason reason)

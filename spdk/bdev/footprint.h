@@ -9,18 +9,14 @@
 /* Before any I/O. */
 void footprint_set_budget(uint64_t bytes_per_reactor);
 
-/* In the job that opens the image, and when the bdev is freed. */
+/* In the job that opens the image. */
 void footprint_open(struct rbd_bdev *rbd);
-void footprint_free(struct rbd_bdev *rbd);
 
 /* On a reactor that has a lane of the bdev. Sets the accounts of the namespace, its pool and the offset's OSD. */
 void footprint_find_accounts(struct rbd_bdev *rbd, uint64_t offset, struct share_user *user);
 
 /* How much of the `length` bytes that are left of a zeroing should go to librbd next. */
 uint64_t footprint_zeroing_piece(const struct rbd_bdev *rbd, const struct rbd_request *request, uint64_t length);
-
-/* The `copy_up_at` for a request that is about to go to librbd. */
-uint64_t footprint_next_copy_up(const struct rbd_bdev *rbd, const struct rbd_request *request);
 
 /*
  * Returns false if the request has to wait. Its `done` is then called once it has its share, or after a recall

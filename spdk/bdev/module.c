@@ -4,6 +4,7 @@
 
 #include "bdev/admission.h"
 #include "bdev/command.h"
+#include "bdev/copy_up.h"
 #include "bdev/footprint.h"
 #include "bdev/serve.h"
 #include "bdev/size.h"
@@ -57,7 +58,7 @@ static void free_bdev(struct rbd_bdev *rbd)
         direct_free(rbd->direct);
     if (rbd->extension)
         g_rbd_bdev_extension->destroy(rbd->extension);
-    footprint_free(rbd);
+    copy_ups_free(rbd);
     rbd_client_put(rbd->image.client);
     rbd_image_spec_free(&rbd->image.spec);
     free(rbd->spec.name);
@@ -194,6 +195,7 @@ static int open_image(struct job *job)
         rbd_image_close(&rbd->image);
         return job_fail(job, -EINVAL, "Image %s is smaller than one block", rbd->image.spec.rbd_name);
     }
+    copy_ups_open(rbd);
     footprint_open(rbd);
     rbd->direct_obstacle = "direct_path is off";
     if (rbd->spec.direct)

@@ -51,10 +51,10 @@ struct admission {
     struct room room;
 };
 
-/* footprint.c's. Fixed once open, but for the bits. */
-struct footprint {
-    uint64_t object_bytes, stripe_count, data_pool;
-    struct object_bits copied_up; /* of a clone: written since it was opened */
+/* copy_up.c's. Fixed once open, but for the bits. */
+struct copy_ups {
+    uint64_t object_bytes, stripe_count;
+    struct object_bits done; /* of a clone: written since it was opened */
 };
 
 /* size.c's. */
@@ -75,7 +75,8 @@ struct rbd_bdev {
     struct rbd_image image;
     struct direct_image *direct; /* NULL if it can never go direct */
     const char *direct_obstacle; /* and why */
-    struct footprint footprint;
+    struct copy_ups copy_ups;
+    uint64_t data_pool;
     void *extension; /* of the application: see serve.h */
 
     struct size_follower size;

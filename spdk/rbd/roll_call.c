@@ -1,5 +1,6 @@
 /* Tells the live clients of an image from dead or frozen ones. The Python binding gives all answers or none. */
 #include "rbd/client.h"
+#include "rbd/watch.h"
 #include "util/job.h"
 #include "util/rpc.h"
 
@@ -16,8 +17,6 @@ struct roll_call {
 
 static int call_watchers(struct job *job)
 {
-    /* librbd's notice: version, oldest compatible version, length and an operation. It ignores an unknown one. */
-    static const char NOTICE[] = {1, 1, 4, 0, 0, 0, 0x7f, 0x7f, 0, 0};
     struct roll_call *call = SPDK_CONTAINEROF(job, struct roll_call, job);
     rados_ioctx_t pool;
     char *reply = NULL;
@@ -27,7 +26,7 @@ static int call_watchers(struct job *job)
     if (rc < 0)
         return job_fail(job, rc, "Cannot open the pool of %s", call->object);
     rados_ioctx_set_namespace(pool, call->namespace_name);
-    rc = rados_notify2(pool, call->object, NOTICE, sizeof(NOTICE), call->timeout_ms, &reply, &length);
+    rc = header_call_watchers(pool, call->object, call->timeout_ms, &reply, &length);
     if ((rc == 0 || rc == -ETIMEDOUT) && length > 0)
         rc = rados_decode_notify_response(reply, length, &call->answers, &call->answer_count, &call->silent,
                                           &call->silent_count);

@@ -3,7 +3,6 @@
 #include "spdk/string.h"
 #include "spdk/util.h"
 
-#include "rbd/fenced.h"
 #include "rbd/presence.h"
 
 /* Without an object map, and for a clone, librbd asks about each object. */
@@ -12,12 +11,6 @@
 #define SECTOR_BYTES 4096
 /* A withdrawal has to wait for them. */
 #define MAX_WRITES 64
-
-struct sparing {
-    struct job job;
-    struct rbd_image *image;
-    struct rbd_request *request;
-};
 
 /* Extents come in rising order, and an error is the way to stop the search. */
 static int note_extent(uint64_t offset, size_t length, int exists, void *first_offset)
@@ -74,50 +67,26 @@ static int zero_what_is_not(rbd_image_t image, uint64_t offset, uint64_t *end)
     return spdk_min(rc, 0);
 }
 
-static int run(struct job *job)
+static int deallocate_piece(struct rbd_image *image, struct rbd_request *request)
 {
-    struct sparing *sparing = SPDK_CONTAINEROF(job, struct sparing, job);
-    struct rbd_request *request = sparing->request;
-    rbd_image_t image = sparing->image->handle;
     uint64_t end = request->offset + spdk_min(request->length, SEARCH_BYTES), first = end;
-    int rc = find_data(sparing->image, request->offset, end, &first);
+    int rc = find_data(image, request->offset, end, &first);
 
     if (rc == 0 && first < end) {
         first = spdk_max(first, request->offset);
         end = spdk_min(end, first - first % SPARING_PIECE_BYTES + SPARING_PIECE_BYTES);
-        rc = zero_what_is_not(image, first, &end);
+        rc = zero_what_is_not(image->handle, first, &end);
     }
-    if (rc == 0 && sparing->image->cache_forced)
-        rc = rbd_flush(image);
-    presence_check_pools(sparing->image);
+    if (rc == 0 && image->cache_forced)
+        rc = rbd_flush(image->handle);
+    presence_check_pools(image);
     request->length = end - request->offset;
-    return exit_if_fenced(rc);
-}
-
-static void done(struct job *job)
-{
-    struct sparing *sparing = SPDK_CONTAINEROF(job, struct sparing, job);
-
-    sparing->request->result = job->rc;
-    rbd_request_send_home(sparing->request);
-    free(sparing);
-}
-
-static void start(struct letter *letter)
-{
-    job_start(SPDK_CONTAINEROF(letter, struct job, letter));
+    return rc;
 }
 
 void deallocate_sparingly(struct rbd_image *image, struct rbd_request *request)
 {
-    struct sparing *sparing = malloc(sizeof(*sparing));
-
     /* A hole may be known from the object map alone, or be all that is left of the image. */
     request->needs_lease = request->needs_presence = true;
-    if (!sparing) {
-        request->result = -ENOMEM;
-        return rbd_request_send_home(request);
-    }
-    *sparing = (struct sparing){{run, done, image->client->cpus, .letter.deliver = start}, image, request};
-    post_to_app_thread(&sparing->job.letter);
+    rbd_request_run_job(image, request, deallocate_piece);
 }

@@ -21,13 +21,17 @@ void header_watch_acknowledge(struct rbd_image *image, const struct notice *noti
     rados_notify_ack(image->pool, image->header_object, notice->id, notice->watch_handle, NULL, 0);
 }
 
+int header_call_watchers(rados_ioctx_t pool, const char *header, uint32_t timeout_ms, char **reply, size_t *length)
+{
+    /* librbd's notice: version, oldest compatible version, length and an operation. It ignores an unknown one. */
+    static const char NOTICE[] = {1, 1, 4, 0, 0, 0, 0x7f, 0x7f, 0, 0};
+
+    return rados_notify2(pool, header, NOTICE, sizeof(NOTICE), timeout_ms, reply, length);
+}
+
 bool header_watchers_answer(struct rbd_image *image)
 {
-    /* Version 1, four bytes long, and of a type that nobody knows. */
-    static const char NOTICE[] = "\1\1\4\0\0\0\xff\xff\xff\xff";
-
-    return rados_notify2(image->pool, image->header_object, NOTICE, sizeof(NOTICE) - 1, ANSWER_TIMEOUT_MS, NULL,
-                         NULL) == 0;
+    return header_call_watchers(image->pool, image->header_object, ANSWER_TIMEOUT_MS, NULL, NULL) == 0;
 }
 
 static void on_notice(void *arg, uint64_t id, uint64_t handle, uint64_t notifier, void *data, size_t length)

@@ -45,5 +45,8 @@ uint64_t header_watch_breaks(const struct rbd_image *image);
 /* Any thread. It does not wait for the OSD. */
 void header_watch_acknowledge(struct rbd_image *image, const struct notice *notice);
 
-/* Blocks. Whether every watcher of the header answers a notice, which means nothing to them, within a second. */
+/* Blocks. rados_notify2() with a notice that means nothing to the watchers. */
+int header_call_watchers(rados_ioctx_t pool, const char *header, uint32_t timeout_ms, char **reply, size_t *length);
+
+/* Blocks. Whether all of them answer that within a second. */
 bool header_watchers_answer(struct rbd_image *image);
