@@ -27,7 +27,7 @@ static void swap_cohorts_if_due(struct sent_commands *sent)
 {
     if (sent->count[!sent->joining] > 0)
         return;
-    atomic_store_explicit(&sent->since_ns, sent->count[sent->joining] ? now_ns() : 0, memory_order_relaxed);
+    atomic_store_explicit(&sent->since_ms, sent->count[sent->joining] ? coarse_now_ms() : 0, memory_order_relaxed);
     sent->joining = !sent->joining;
 }
 
@@ -49,16 +49,16 @@ void lane_note_returned(struct rbd_io *io)
     swap_cohorts_if_due(sent);
 }
 
-bool lanes_have_command_from_before(struct rbd_bdev *rbd, uint64_t time_ns)
+bool lanes_have_command_from_before(struct rbd_bdev *rbd, uint64_t time_ms)
 {
     struct lane *lane;
     bool found = false;
 
     pthread_mutex_lock(&g_lanes_lock);
     LIST_FOREACH (lane, &rbd->lanes, entry) {
-        uint64_t since_ns = atomic_load_explicit(&lane->sent.since_ns, memory_order_relaxed);
+        uint64_t since_ms = atomic_load_explicit(&lane->sent.since_ms, memory_order_relaxed);
 
-        found |= since_ns && since_ns < time_ns;
+        found |= since_ms && since_ms < time_ms;
     }
     pthread_mutex_unlock(&g_lanes_lock);
     return found;

@@ -55,7 +55,7 @@ struct drain {
 struct sent_commands {
     uint32_t count[2];
     bool joining;
-    _Atomic uint64_t since_ns; /* one of them has been out at least since then; 0 if there is none */
+    _Atomic uint64_t since_ms; /* one of them has been out at least since then; 0 if there is none */
 };
 
 struct lane {
@@ -101,5 +101,5 @@ void lane_note_answer(struct lane *lane);
 void lane_note_sent(struct rbd_io *io);
 void lane_note_returned(struct rbd_io *io);
 
-/* App thread. Whether the engines still have a command that they got before then. */
-bool lanes_have_command_from_before(struct rbd_bdev *rbd, uint64_t time_ns);
+/* App thread. Whether the engines still have a command that they got before then, by coarse_now_ms(). */
+bool lanes_have_command_from_before(struct rbd_bdev *rbd, uint64_t time_ms);

@@ -57,6 +57,9 @@ static bool may_have_orphans(struct order *order, uint64_t buckets)
     uint64_t generation = order->generation;
     struct order_bucket *bucket;
 
+    /* Until a host has gone, reads need not touch the cache lines that writes keep changing. */
+    if (generation == 0)
+        return false;
     FOR_EACH_BUCKET (bucket, order, buckets) {
         if (atomic_load_explicit(&bucket->oldest_generation, memory_order_acquire) < generation)
             return true;

@@ -244,14 +244,14 @@ static void rpc_get_stuck(struct spdk_jsonrpc_request *request, const struct spd
 
     if (!rpc_decode(request, params, decoders, &p))
         return;
-    uint64_t now = now_ns(), age_ns = (uint64_t)p.age_ms * NS_PER_MS;
+    uint64_t now = coarse_now_ms();
     struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(request);
 
     spdk_json_write_array_begin(w);
-    for (struct spdk_bdev *bdev = spdk_bdev_first(); bdev && age_ns < now; bdev = spdk_bdev_next(bdev)) {
+    for (struct spdk_bdev *bdev = spdk_bdev_first(); bdev && p.age_ms < now; bdev = spdk_bdev_next(bdev)) {
         struct rbd_bdev *rbd = rbd_bdev_of(bdev);
 
-        if (rbd && lanes_have_command_from_before(rbd, now - age_ns))
+        if (rbd && lanes_have_command_from_before(rbd, now - p.age_ms))
             spdk_json_write_string(w, bdev->name);
     }
     spdk_json_write_array_end(w);
