@@ -28,5 +28,9 @@ def setting(text: str) -> tuple[str, str]:
     return key, value
 
 
+def settings(text: str) -> dict[str, str]:
+    return dict(map(setting, text.split(",")))
+
+
 def positives(text: str) -> list[int]:
     return [positive(part) for part in text.split(",")]

@@ -3,13 +3,15 @@
 import contextlib
 import os
 import subprocess
+import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..fio import p99_us, total_iops
 from ..processes import cpu_s, initiator, profiling, spdk_perf, usage
 from . import keys, tuning
-from .sides import PORT, TLS_PORT, Side, Target
+from .sides import PORT, TLS_PORT, Ours, Side, Target
 from .snapshots import each_second
 from .workloads import WARMUP_S, Workload
 
@@ -52,18 +54,20 @@ def _observe(pids: list[int], workload: Workload, method: Method) -> tuple[float
 
 def initiator_command(side: Target, workload: Workload, method: Method) -> list[str]:
     layout = workload.layout
-    port = TLS_PORT if layout.tls else PORT
-    transport = f"trtype:TCP adrfam:IPv4 traddr:{side.gateway.addr} trsvcid:{port} subnqn:{side.nqn(layout)}"
-    if layout.tls:
-        transport += f" hostnqn:{keys.TLS_HOST_NQN}"
+    transport = f"trtype:TCP adrfam:IPv4 traddr:{side.gateway.addr} subnqn:{side.nqn(layout)}"
+    if not layout.tls:
+        return load_command(f"{transport} trsvcid:{PORT}", workload, method)
+    command = load_command(f"{transport} trsvcid:{TLS_PORT} hostnqn:{keys.TLS_HOST_NQN}", workload, method)
+    return [*command, "-S", "ssl", "--psk-path", str(keys.tls_key_file())]
+
+
+def load_command(transport: str, workload: Workload, method: Method) -> list[str]:
     if workload.mix:
         shape = workload.connections, workload.depth, workload.warmup_s, method.seconds
         return ["nvme_spread", transport, hex(1 << method.initiator_cpu), *map(str, (*shape, *workload.mix))]
     load = workload.pattern, workload.io_bytes, workload.depth
     command = spdk_perf(transport, method.initiator_cpu, *load, method.seconds, memory_mib=512)
     command += ["--no-shst-notification", "-L", "-a", str(workload.warmup_s)]
-    if layout.tls:
-        command += ["-S", "ssl", "--psk-path", str(keys.tls_key_file())]
     if workload.pattern == "randrw":
         command += ["-M", str(READ_PERCENT)]
     if workload.digests:
@@ -116,6 +120,17 @@ def _through_fio(side: Side, workload: Workload, method: Method) -> Sample:
     return Sample(total_iops(output), p99_us(output), *observed)
 
 
+@contextlib.contextmanager
+def _printing_engines(side: Side) -> Iterator[None]:
+    if not isinstance(side, Ours):
+        yield
+        return
+    before = side.engine_counts()
+    yield
+    if counts := (side.engine_counts() - before).most_common():
+        print("   ", ", ".join(f"{name} {count:,}" for name, count in counts), file=sys.stderr)
+
+
 def applies(side: Side, workload: Workload) -> bool:
     layout = workload.layout
     needs_target = workload.digests or layout.tls or layout.luks or layout.locked or not workload.pattern
@@ -123,7 +138,7 @@ def applies(side: Side, workload: Workload) -> bool:
 
 
 def measure(side: Side, workload: Workload, method: Method) -> Sample:
-    with side.serving(workload.layout):
+    with side.serving(workload.layout), _printing_engines(side):
         if isinstance(side, Target):
             return _through_target(side, workload, method)
         return _through_fio(side, workload, method)

@@ -87,7 +87,7 @@ def _draw(results: Results, path: Path) -> None:
         for panel, name, style in zip(row, ("cpu_us", "iops"), ("{:,.1f}", "{:,.0f}"), strict=True):
             values = [_values(samples, name) for samples in sides.values()]
             spread = [[median(each) - min(each) for each in values], [max(each) - median(each) for each in values]]
-            colors = [COLORS[side] for side in sides]
+            colors = [COLORS.get(side, COLORS["tuned"]) for side in sides]
             bars = panel.barh(list(sides), list(map(median, values)), xerr=spread, color=colors, ecolor="#444")
             panel.bar_label(bars, fmt=style, padding=4, fontsize=8)
             panel.set(xticks=[], xmargin=0.15, frame_on=False)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ PORT, TLS_PORT = 4420, 4421
 @dataclass(frozen=True)
 class Settings:
     config: dict[str, str] = field(default_factory=dict)  # Of our gateways.
-    trial: dict[str, str] = field(default_factory=dict)  # Of `tuned`, in place of the best known.
+    trials: dict[str, dict[str, str]] = field(default_factory=dict)  # By side: how it differs from `tuned`.
     release: str = ""
 
 
@@ -141,6 +142,13 @@ class Ours(Target):
             if layout.life is Life.KEPT:
                 self.wait_optimized(layout)
 
+    def engine_counts(self) -> Counter[str]:
+        """The requests of its open images: direct, through librbd, and the latter by reason."""
+        counts = Counter[str]()
+        for image in self.gateway.spdk("bdev_rbd_get_images"):
+            counts.update(image.get("fallbacks"), direct=image["direct_ios"], librbd=image["librbd_ios"])
+        return counts
+
     def detach(self, layout: Layout) -> None:
         self.gateway.api.delete_subsystem(subsystem_nqn=self.nqn(layout), force=True)
 
@@ -206,7 +214,10 @@ class Stock(Target):
             call("nvmf_subsystem_add_listener", nqn=nqn, listen_address=address, secure_channel=True)
 
     def detach(self, layout: Layout) -> None:
-        self.gateway.spdk("nvmf_delete_subsystem", nqn=self.nqn(layout))
+        nqn = self.nqn(layout)
+        # SPDK spins on a deletion for as long as the subsystem has a controller.
+        wait_for(lambda: not self.gateway.spdk("nvmf_subsystem_get_controllers", nqn=nqn), "the initiator to leave")
+        self.gateway.spdk("nvmf_delete_subsystem", nqn=nqn)
         for image in self.images[layout]:
             self.gateway.spdk("bdev_rbd_delete", name=image)
 
@@ -260,7 +271,9 @@ def start(lab: Lab, name: str, cpus: list[int], settings: Settings) -> Side:
             return Ours(lab, name, cpus, config | {"gateway.group": "librbd", "spdk.direct_path": "False"})
         case "release":
             return Ours(lab, name, cpus, config | {"gateway.group": "release"}, settings.release)
-        case "tuned":
-            return Tuned(lab, name, cpus, settings.trial)
+        case "stock":
+            return Stock(lab, name, cpus)
+        case "fio-rbd":
+            return NoGateway(lab, name, cpus)
         case _:
-            return {"stock": Stock, "fio-rbd": NoGateway}[name](lab, name, cpus)
+            return Tuned(lab, name, cpus, settings.trials.get(name, {}))

@@ -1,11 +1,12 @@
 """What is measured, in suites that each get a cluster of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from support.lab import Lab
 
 from ..images import KIB, MIB
+from ..setup import new_cluster
 from . import clusters, layouts, mixes
 from .layouts import FILLED, SMALL, Layout, Life
 
@@ -35,6 +36,11 @@ class Suite:
     workloads: list[Workload]
     least_osds: int = 1
     prepare: Callable[[Lab], None] | None = None  # Before any side connects.
+
+    def start_cluster(self, lab: Lab, osds: int = 1, store: str = "memstore") -> None:
+        new_cluster(lab, osds=max(osds, self.least_osds), store=store)
+        if self.prepare:
+            self.prepare(lab)
 
 
 def _plain(name: str, pattern: str, io_bytes: int, depth: int = 128, layout: Layout = FILLED) -> Workload:
@@ -122,5 +128,14 @@ SUITES = {
     "idle": Suite([Workload("idle-100-images", layouts.IDLE)]),
 }
 WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite.workloads}
-# The workloads that have a bar to meet.
-TARGETS = ["4k-randread", "4k-randwrite", "16k-randread", "1m-read", "1m-write", "volumes", "coded", "secure"]
+# Those with a bar to meet.
+_TARGETS = {"4k-randread", "4k-randwrite", "16k-randread", "1m-read", "1m-write", "volumes", "coded", "secure"}
+GROUPS = ["targets", *SUITES]
+
+
+def chosen_suites(names: list[str], fits: Callable[[Workload], bool] = lambda _: True) -> Iterator[Suite]:
+    """Each cut down to the workloads that are named, by themselves or by a group."""
+    wanted = set(names) | (_TARGETS if "targets" in names else set())
+    for name, suite in SUITES.items():
+        if chosen := [each for each in suite.workloads if {name, each.name} & wanted and fits(each)]:
+            yield replace(suite, workloads=chosen)
