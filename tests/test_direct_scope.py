@@ -6,8 +6,9 @@ import uuid
 
 import pytest
 import rbd
-from support.direct import BLOCK, KIB, MIB, OBJECT, Disk, assert_stays_on_librbd, create_image
+from support.direct import BLOCK, KIB, MIB, OBJECT, Disk, assert_object_map_is_right, assert_stays_on_librbd, create_image
 from support.nvme import Status
+from support.waiting import wait_for
 
 DATA = random.Random(0).randbytes(4 * KIB)
 
@@ -79,15 +80,26 @@ def test_settings_take_an_image_off_the_direct_path_and_back(lab):
     disk.write_until_direct(DATA, 0)
 
 
-def test_a_mirrored_image_never_goes_direct(lab):
+def test_a_mirrored_image_goes_direct_while_it_is_the_primary(lab):
     lab.rbd("mirror", "pool", "enable", "rbd", "image")
-    lab.rbd("mirror", "image", "enable", create_image(lab, "before"), "snapshot")
-    assert_stays_on_librbd(disk := Disk(lab, "before"), "mirrored")
-    assert disk.path.direct_ios == 0
-    disk = Disk(lab, create_image(lab, "while-serving"))
+    lab.rbd("mirror", "pool", "peer", "add", "rbd", "client.admin@elsewhere")
+    disk = Disk(lab, create_image(lab, "image"))
+    disk.write_until_direct(DATA, 0, OBJECT)
+    lab.rbd("mirror", "image", "enable", "image", "snapshot")
+    disk.write_until_direct(DATA[::-1], 0)
+    with lab.image("image") as image:
+        taken = image.mirror_image_create_snapshot()
     disk.write_until_direct(DATA, 0)
-    lab.rbd("mirror", "image", "enable", disk.image, "snapshot")
-    assert_stays_on_librbd(disk, "mirrored")
+    lab.rbd("mirror", "image", "demote", "image")
+    assert disk.start_write(0, DATA[::-1]).result(60).status == Status.WRITE_PROTECTED
+    wait_for(lambda: "not the primary" in disk.path.reason, "the demotion to show")
+    assert disk.read(0, len(DATA)) == DATA
+    lab.rbd("mirror", "image", "promote", "image")
+    disk.write_until_direct(DATA, 2 * OBJECT)
+    assert_object_map_is_right(lab, "image")
+    with lab.image("image") as image:
+        image.set_snap_by_id(taken)
+        assert image.read(0, len(DATA)) + image.read(2 * OBJECT, BLOCK) == DATA[::-1] + bytes(BLOCK)
 
 
 def test_an_encrypted_image_never_goes_direct(lab):

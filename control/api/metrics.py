@@ -31,6 +31,7 @@ _TARGET_CALLS = (
     "bdev_rbd_get_latency",
     "thread_get_stats",
     "gateway_get_osd_events",
+    "gateway_get_parent_cache",
     "gateway_get_queue_memory",
 )
 # The kinds of problem whose object's name never holds a host's NQN.
@@ -50,6 +51,8 @@ _HELP = {
     "bdev_failures_total": "Commands that failed, and writes that were resent or waited for room, by reason",
     "bdev_waits_total": "Commands that waited for their share of buffers or memory, by reason",
     "osd_connection_events_total": "Direct connections to OSDs that were lost or not made, by reason",
+    "parent_cache_bytes": "The size of the cache of clones' parents, and how much of it is used",
+    "parent_read_bytes_total": "Bytes that clones read from their parents, by whether the cache had them",
     "queue_memory_bytes": "The memory that there is for hosts' queues, and how much of it is set aside",
     "refused_controllers_total": "Controllers for which there was no room, by reason",
     "bdev_serving": "1 if this gateway serves the namespace",
@@ -252,6 +255,11 @@ def _add_target(families: _Families, readings: _Readings) -> None:
                 families.add("reactor_seconds_total", thread[mode] / stats["tick_rate"], name=thread["name"], mode=mode)
     for reason, count in readings.answers["gateway_get_osd_events"].items():
         families.add("osd_connection_events_total", count, reason=reason)
+    cache = readings.answers["gateway_get_parent_cache"]
+    for state in ("capacity", "used"):
+        families.add("parent_cache_bytes", cache[f"{state}_bytes"], state=state)
+    for outcome in ("hit", "missed"):
+        families.add("parent_read_bytes_total", cache[f"{outcome}_bytes"], outcome=outcome)
     queue_memory = readings.answers["gateway_get_queue_memory"]
     for state in ("total", "reserved"):
         families.add("queue_memory_bytes", queue_memory[f"{state}_bytes"], state=state)

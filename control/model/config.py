@@ -114,6 +114,7 @@ class SpdkSection(Struct, frozen=True):
     iobuf_options: JsonObject = field(default_factory=dict)
     qos_timeslice_in_usecs: Amount = 0
     direct_path: bool = True
+    parent_cache_mb: Amount | None = None
     max_batch_delay_us: Annotated[int, Meta(ge=0, le=10_000)] = 400
     bdevs_per_cluster: Amount = 0
     flat_bdevs_per_cluster: Amount = 0

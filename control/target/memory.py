@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from control.model.errors import require
+
 KIB = 1 << 10
 MIB = 1 << 20
 
@@ -13,6 +15,7 @@ MIB = 1 << 20
 _BASE_BYTES = 448 * MIB
 # Under a limit that leaves nothing, a few hosts are still better than none.
 _MIN_QUEUE_MEMORY_BYTES = 128 * MIB
+_LARGEST_DEFAULT_CACHE_BYTES = 4096 * MIB
 _RECEIVE_PIPE_CAPSULES = 8
 _TRANSPORT_REQUEST_BYTES = 3 * KIB
 _BDEV_REQUEST_BYTES = 3 * KIB
@@ -60,19 +63,33 @@ def eighth() -> int:
     return (cgroup_limit() or _machine_bytes()) // 8
 
 
-def budget_calls(reactors: int, buffer_pool_bytes: int, capsule_bytes: int) -> list[tuple[str, dict[str, Any]]]:
-    """The calls that keep librbd's requests and the queues within the memory."""
+def _parent_cache_bytes(chosen_mib: int | None, spare_bytes: int) -> int:
+    if chosen_mib is None:
+        return min(spare_bytes // 8, _LARGEST_DEFAULT_CACHE_BYTES)
+    require(
+        chosen_mib * MIB <= spare_bytes,
+        f"parent_cache_mb is {chosen_mib}, but the gateway's memory leaves room for {spare_bytes // MIB}",
+    )
+    return chosen_mib * MIB
+
+
+def budget_calls(
+    reactors: int, buffer_pool_bytes: int, capsule_bytes: int, parent_cache_mib: int | None
+) -> list[tuple[str, dict[str, Any]]]:
+    """The calls that keep librbd's requests, the cache of parents and the queues within the memory."""
     limit = cgroup_limit()
     librbd_bytes = min((128 + 64 * reactors) * MIB, eighth())
-    others = _BASE_BYTES + librbd_bytes + buffer_pool_bytes
+    spare_bytes = (limit or _machine_bytes()) - _BASE_BYTES - librbd_bytes - buffer_pool_bytes - _MIN_QUEUE_MEMORY_BYTES
+    cache_bytes = _parent_cache_bytes(parent_cache_mib, max(spare_bytes, 0))
     budget = {
-        "total_bytes": max(_MIN_QUEUE_MEMORY_BYTES, (limit or _machine_bytes()) - others),
+        "total_bytes": _MIN_QUEUE_MEMORY_BYTES + max(spare_bytes - cache_bytes, 0),
         "queue_bytes": _RECEIVE_PIPE_CAPSULES * capsule_bytes + (2 * _LIMITED_SEND_BUFFER_BYTES if limit else 0),
         "admin_command_bytes": _TRANSPORT_REQUEST_BYTES + capsule_bytes,
         "io_command_bytes": _TRANSPORT_REQUEST_BYTES + _BDEV_REQUEST_BYTES + capsule_bytes,
     }
     calls: list[tuple[str, dict[str, Any]]] = [
         ("bdev_rbd_set_options", {"librbd_bytes": librbd_bytes}),
+        ("gateway_create_parent_cache", {"bytes": cache_bytes}),
         ("gateway_set_queue_memory", budget),
     ]
     if limit:

@@ -82,7 +82,9 @@ def tune(config: SpdkSection) -> Tuning:
             ("sock_impl_set_options", {"impl_name": "posix", "enable_zerocopy_send_server": False}),
             ("sock_impl_set_options", {"impl_name": "ssl", "num_ssl_tickets": 0} | _SOCKET_BUFFERS),
         ],
-        budget_calls=memory.budget_calls(len(reactors), _pool_bytes(iobuf), transport["in_capsule_data_size"]),
+        budget_calls=memory.budget_calls(
+            len(reactors), _pool_bytes(iobuf), transport["in_capsule_data_size"], config.parent_cache_mb
+        ),
         transport=transport,
         shared_clients=min(clients, config.cluster_connections or clients),
         client_cpus=config.librbd_cpus(),

@@ -199,7 +199,7 @@ static int open_image(struct job *job)
     footprint_open(rbd);
     rbd->direct_obstacle = "direct_path is off";
     if (rbd->spec.direct)
-        rbd->direct = direct_open(&rbd->image, rbd->spec.exclusive, &rbd->direct_obstacle);
+        rbd->direct = direct_open(&rbd->image, rbd->spec.exclusive, rbd->spec.read_only, &rbd->direct_obstacle);
     return 0;
 }
 

@@ -363,6 +363,36 @@ static void rpc_set_options(struct spdk_jsonrpc_request *request, const struct s
 }
 SPDK_RPC_REGISTER("bdev_rbd_set_options", rpc_set_options, SPDK_RPC_STARTUP)
 
+/* Only for a target whose buffers no guest can write to. */
+static void rpc_create_parent_cache(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    static const struct spdk_json_object_decoder decoders[] = {{"bytes", 0, spdk_json_decode_uint64}};
+    uint64_t bytes;
+
+    if (!rpc_decode(request, params, decoders, &bytes))
+        return;
+    if (cache_create(bytes))
+        spdk_jsonrpc_send_bool_response(request, true);
+    else
+        rpc_fail(request, -ENOMEM, "Cannot map %" PRIu64 " bytes for the cache of parents", bytes);
+}
+SPDK_RPC_REGISTER("gateway_create_parent_cache", rpc_create_parent_cache, SPDK_RPC_STARTUP)
+
+static void rpc_get_parent_cache(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(request);
+    struct cache_counts counts = cache_count();
+
+    spdk_json_write_object_begin(w);
+    spdk_json_write_named_uint64(w, "capacity_bytes", counts.capacity_bytes);
+    spdk_json_write_named_uint64(w, "used_bytes", counts.used_bytes);
+    spdk_json_write_named_uint64(w, "hit_bytes", counts.hit_bytes);
+    spdk_json_write_named_uint64(w, "missed_bytes", counts.missed_bytes);
+    spdk_json_write_object_end(w);
+    spdk_jsonrpc_end_result(request, w);
+}
+SPDK_RPC_REGISTER("gateway_get_parent_cache", rpc_get_parent_cache, SPDK_RPC_RUNTIME)
+
 static void rpc_get_osd_events(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {
     struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(request);

@@ -1,11 +1,12 @@
 /*
  * The direct engine: plain reads and writes go from the reactor to the OSD. See docs/direct-path.md.
  *
- * librbd remains the authority on the image. Reads go direct while our view of the header is current. Writes need a
- * grant, which any event that could concern them voids at once, from any thread.
+ * librbd remains the authority on the image. Reads go direct while our view of the header is current. Writes, and
+ * answers that ask no OSD about the image, need a grant. Any event that could concern them voids it, from any thread.
  */
 #pragma once
 
+#include "direct/cache.h"
 #include "rbd/image.h"
 #include "rbd/request.h"
 
@@ -22,9 +23,9 @@ void direct_fini(void);
 
 /*
  * In the jobs that open and close the image. NULL, with an obstacle, if the image can never go direct. `exclusive`:
- * the caller keeps the image's lock for as long as it serves it.
+ * the caller keeps the image's lock for as long as it serves it. `read_only`: the lock is never taken.
  */
-struct direct_image *direct_open(struct rbd_image *image, bool exclusive, const char **obstacle);
+struct direct_image *direct_open(struct rbd_image *image, bool exclusive, bool read_only, const char **obstacle);
 void direct_close(struct direct_image *direct);
 
 /* App thread, when the closing job has ended. */

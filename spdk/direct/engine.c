@@ -1,9 +1,10 @@
-/* A reactor's part: sends what may go direct, declines the rest, and learns from what librbd does. */
+/* A reactor's part: sends what may go direct, and declines the rest. */
 #include "spdk/likely.h"
 #include "spdk/util.h"
 
-#include "direct/barrier.h"
-#include "direct/lane.h"
+#include "direct/inherit.h"
+#include "direct/lock.h"
+#include "direct/stored_map.h"
 #include "util/clock.h"
 
 #define MAX_PIECES 2
@@ -18,9 +19,13 @@ struct piece {
 
 struct progress {
     struct direct_lane *lane;
+    uint64_t header_changes, stamp; /* of the view, and of the grant or 0, when it was sent */
     unsigned pending;
-    bool had_parent; /* when it was sent */
-    struct piece pieces[MAX_PIECES];
+    uint8_t missing; /* a bit for each of its objects that a read has found to be so */
+    union {
+        struct piece pieces[MAX_PIECES];
+        struct inherited_read inherited; /* once those are answered */
+    };
 };
 
 _Static_assert(sizeof(struct progress) <= ENGINE_STATE_BYTES, "it is kept in the request");
@@ -30,35 +35,64 @@ static struct progress *progress_of(struct rbd_request *request)
     return (struct progress *)request->engine_state;
 }
 
-static uint64_t first_object(const struct direct_image *direct, const struct rbd_request *request)
-{
-    return request->offset >> direct->layout.order;
-}
-
-static uint64_t last_object(const struct direct_image *direct, const struct rbd_request *request)
-{
-    return (request->offset + request->length - 1) >> direct->layout.order;
-}
-
 static bool is_current(const struct direct_image *direct, const struct direct_view *view)
 {
     return view->header_changes == direct->signals.header_changes;
 }
 
-/* Returns whether the missing object reads as zeros. A flatten may have ended since the OSD looked. */
-static bool read_absent_object(struct rbd_request *request, const struct osd_call *call)
+static void note_missing(struct rbd_request *request, uint64_t object)
+{
+    struct progress *progress = progress_of(request);
+
+    progress->missing |= 1 << (object - first_object(progress->lane->direct, request));
+    request->needs_presence = true;
+}
+
+static void learn_missing(struct rbd_request *request, uint64_t object)
 {
     struct direct_image *direct = progress_of(request)->lane->direct;
-    const struct direct_view *view = direct->published.view;
+    struct write_grant *grant = valid_grant(direct);
 
-    /* With the lock, librbd answers from its object map. For a clone it goes to the parent. */
-    if (view->has_parent || valid_grant(direct))
-        object_bits_assign(&direct->published.absent, call->object, call->object, true);
-    if (progress_of(request)->had_parent || view->has_parent || view->obstacle || !is_current(direct, view))
-        return false;
-    span_zero(call->data);
-    request->needs_presence = true;
-    return true;
+    note_missing(request, object);
+    if (grant && grant->stamp == progress_of(request)->stamp)
+        object_table_learn(grant->objects, object, OBJECT_ABSENT);
+    else if (!grant && lock_may_be_taken_unasked(direct))
+        direct_miss_grant(direct);
+}
+
+static bool may_read_parent(const struct direct_image *direct, const struct direct_view *view, uint64_t offset)
+{
+    const struct object_bits *trimmed = &direct->published.trimmed;
+    uint64_t object = offset >> direct->layout.order;
+
+    return object << direct->layout.order >= view->inheritance.overlap ||
+           (view->inheritance.parent && object < trimmed->count && !object_bits_test(trimmed, object));
+}
+
+/* Like inherit(), for the parts of the request whose objects are missing. */
+static bool read_missing_objects(struct rbd_request *request)
+{
+    struct progress *progress = progress_of(request);
+    struct direct_image *direct = progress->lane->direct;
+    const struct direct_view *view = direct->published.view;
+    uint64_t at = request->offset, end = at + request->length;
+    uint64_t boundary = spdk_min((first_object(direct, request) + 1) << direct->layout.order, end);
+
+    at = progress->missing & 1 ? at : boundary;
+    end = progress->missing & 2 ? end : boundary;
+    /* A flatten or a resize may have ended since the OSD looked. */
+    if (direct->signals.header_changes != progress->header_changes)
+        request->declined = REASON_HEADER_CHANGED;
+    else if (!may_read_parent(direct, view, at) || !may_read_parent(direct, view, end - 1))
+        request->declined = REASON_ABSENT_OBJECT;
+    if (request->declined)
+        return true;
+    progress->inherited.request = request;
+    progress->inherited.lane = progress->lane;
+    progress->inherited.inheritance = view->inheritance;
+    progress->inherited.at = at;
+    progress->inherited.end = end;
+    return inherit(&progress->inherited);
 }
 
 static enum reason judge_answer(struct rbd_request *request, const struct osd_request *osd)
@@ -67,8 +101,10 @@ static enum reason judge_answer(struct rbd_request *request, const struct osd_re
     case 0:
         return osd->unanswered;
     case ENOENT:
-        return request->operation == RBD_READ && read_absent_object(request, &osd->call) ? REASON_NONE
-                                                                                         : REASON_ABSENT_OBJECT;
+        if (request->operation == RBD_WRITE)
+            return REASON_ABSENT_OBJECT;
+        learn_missing(request, osd->call.object);
+        return REASON_NONE;
     case EOLDSNAPC:
         return REASON_NEW_SNAPSHOT;
     default:
@@ -90,8 +126,8 @@ static void piece_done(struct osd_request *osd)
         return;
     if (request->operation == RBD_WRITE)
         lane_end_write(progress->lane);
-    request->result = 0;
-    request->done(request);
+    if (spdk_likely(!progress->missing) || request->declined || read_missing_objects(request))
+        request->done(request);
 }
 
 static void describe_read(struct osd_call *call, uint32_t offset)
@@ -125,6 +161,12 @@ static enum reason send_pieces(struct direct_lane *lane, struct rbd_request *req
         call->objects = &layout->objects;
         call->object = (request->offset + sent) >> layout->order;
         call->data = (struct span){request->data.iovs, sent, spdk_min(request->length - sent, object_bytes - offset)};
+        sent += call->data.length;
+        if (grant && request->operation == RBD_READ && object_state(grant->objects, call->object) == OBJECT_ABSENT) {
+            note_missing(request, call->object);
+            request->needs_lease = true;
+            continue;
+        }
         /* The host's data digest is the CRC that the OSD checks, so the data is guarded all the way. */
         call->data_crc = call->data.length == request->length ? request->data_crc : NULL;
         if (request->operation == RBD_WRITE)
@@ -136,7 +178,6 @@ static enum reason send_pieces(struct direct_lane *lane, struct rbd_request *req
         request->declined = osd_submit(lane->sender, &piece->osd);
         if (!request->declined)
             progress->pending++;
-        sent += call->data.length;
     }
     return progress->pending > 0 ? REASON_NONE : request->declined;
 }
@@ -156,7 +197,6 @@ static bool is_librbds_turn(struct direct_lane *lane, enum rbd_operation operati
 static enum reason objection(const struct direct_image *direct, const struct direct_view *view,
                              const struct write_grant *grant, const struct rbd_request *request)
 {
-    const struct object_bits *absent = &direct->published.absent;
     uint64_t first = first_object(direct, request), last = last_object(direct, request);
 
     if (request->operation != RBD_READ && request->operation != RBD_WRITE)
@@ -168,11 +208,11 @@ static enum reason objection(const struct direct_image *direct, const struct dir
     if (last - first >= MAX_PIECES)
         return REASON_MANY_OBJECTS;
     if (request->operation == RBD_READ)
-        return object_bits_test(absent, first) || object_bits_test(absent, last) ? REASON_ABSENT_OBJECT : REASON_NONE;
+        return REASON_NONE;
     if (!grant)
         return direct->published.grant_failed ? REASON_GRANT_FAILED : REASON_NO_GRANT;
-    bool prepared = object_bits_test(&grant->prepared, first) && object_bits_test(&grant->prepared, last);
-    return prepared ? REASON_NONE : REASON_FIRST_WRITE;
+    bool dirty = object_state(grant->objects, first) == OBJECT_DIRTY && object_state(grant->objects, last) == OBJECT_DIRTY;
+    return dirty ? REASON_NONE : REASON_FIRST_WRITE;
 }
 
 static enum reason submit(void *context, struct rbd_request *request)
@@ -180,11 +220,13 @@ static enum reason submit(void *context, struct rbd_request *request)
     struct direct_lane *lane = context;
     struct direct_image *direct = lane->direct;
     const struct direct_view *view = direct->published.view;
-    const struct write_grant *grant = request->operation == RBD_WRITE ? valid_grant(direct) : NULL;
+    const struct write_grant *grant = valid_grant(direct);
     struct progress *progress = progress_of(request);
     enum reason declined = objection(direct, view, grant, request);
 
     assert(lane->owner == spdk_get_thread() && !request->declined);
+    if (grant && spdk_unlikely(object_table_lacks_page(grant->objects, first_object(direct, request))))
+        stored_map_want(direct, grant->objects, first_object(direct, request));
     if (declined)
         return declined;
     if (is_librbds_turn(lane, request->operation))
@@ -193,15 +235,16 @@ static enum reason submit(void *context, struct rbd_request *request)
         return REASON_NO_RESOURCES;
     progress->lane = lane;
     progress->pending = 0;
-    progress->had_parent = view->has_parent;
+    progress->missing = 0;
+    progress->header_changes = view->header_changes;
+    progress->stamp = grant ? grant->stamp : 0;
+    request->result = 0;
     if ((declined = send_pieces(lane, request, grant)))
         return declined;
-    if (request->operation == RBD_WRITE) {
+    if (request->operation == RBD_WRITE)
         lane->writes++;
-        /* A read may have overtaken the object's first write. */
-        object_bits_assign(&direct->published.absent, first_object(direct, request), last_object(direct, request),
-                           false);
-    }
+    else if (progress->pending == 0 && read_missing_objects(request))
+        rbd_request_send_home(request);
     return REASON_NONE;
 }
 
@@ -214,50 +257,3 @@ static void recall(void *context)
 }
 
 const struct rbd_engine DIRECT_ENGINE = {submit, recall};
-
-/*
- * librbd removes an object only if the range covers all of it that the image has. Every write to such an object
- * overlaps the range, so none is under way, and none can prepare the object again until this request has ended.
- */
-static void forget_removed_objects(struct direct_image *direct, struct write_grant *grant,
-                                   const struct rbd_request *request)
-{
-    uint64_t object_bytes = UINT64_C(1) << direct->layout.order, end = request->offset + request->length;
-    uint64_t first = spdk_divide_round_up(request->offset, object_bytes);
-    uint64_t after = end >= direct->image->size_bytes ? last_object(direct, request) + 1 : end / object_bytes;
-
-    if (first < after)
-        object_bits_assign(&grant->prepared, first, after - 1, false);
-}
-
-uint64_t direct_before_change(struct direct_lane *lane, const struct rbd_request *request)
-{
-    struct write_grant *grant = valid_grant(lane->direct);
-
-    if (grant && request->operation == RBD_ZERO)
-        forget_removed_objects(lane->direct, grant, request);
-    return grant ? grant->stamp : 0;
-}
-
-void direct_after_change(struct direct_lane *lane, const struct rbd_request *request, uint64_t stamp)
-{
-    struct direct_image *direct = lane->direct;
-    uint64_t first = first_object(direct, request), last = last_object(direct, request);
-    const struct direct_view *view = direct->published.view;
-    struct write_grant *grant = valid_grant(direct);
-
-    if (request->operation == RBD_ZERO)
-        return;
-    object_bits_assign(&direct->published.absent, first, last, false);
-    if (request->operation != RBD_WRITE || request->result < 0 || view->obstacle || view->write_obstacle)
-        return;
-    if (!grant && ++direct->signals.writes_without_grant % WRITES_BEFORE_GRANT == 0)
-        direct_signal(direct, GATE_GRANT_WANTED);
-    else if (grant && grant->stamp == stamp)
-        object_bits_assign(&grant->prepared, first, last, true);
-}
-
-bool direct_await_barrier(struct direct_lane *lane, struct rbd_request *request)
-{
-    return barrier_hold_request(lane->direct, request);
-}

@@ -1,14 +1,13 @@
 /* What the direct engine's threads share about one image. */
 #pragma once
 
+#include "direct/ancestry.h"
 #include "direct/direct.h"
 #include "direct/gate.h"
-#include "util/object_bits.h"
-#include "osd/message.h"
 #include "rbd/watch.h"
 
-/* Takeovers and images that are hardly written never pay for a grant. */
-#define WRITES_BEFORE_GRANT 8
+/* Takeovers and images that are hardly used never pay for a grant. */
+#define REQUESTS_BEFORE_GRANT 8
 
 /* Fixed once open. */
 struct direct_layout {
@@ -21,16 +20,17 @@ struct direct_layout {
 struct direct_view {
     uint64_t header_changes;               /* it is current while this equals the count in the signals */
     const char *obstacle, *write_obstacle; /* why librbd gets all I/O, or all writes */
-    bool failed, has_parent;
+    bool failed;
     uint64_t size_bytes;
+    struct inheritance inheritance;
     struct ceph_session *session;
 };
 
-/* Leave to write direct: we hold the lock, and these are the image's snapshots. */
+/* Leave to write direct, and to answer for missing objects: we hold the lock, and these are the image's snapshots. */
 struct write_grant {
     uint64_t stamp; /* it is valid while this equals `disturbances` in the signals */
     struct snap_context *snaps;
-    struct object_bits prepared; /* written by librbd under this grant: copied up, and dirty in the object map */
+    struct object_table *objects; /* it learns only from what is read or done after the grant is published */
 };
 
 /* Only the keeper changes the pointers. What they point to stays in memory until the reading reactor next polls. */
@@ -38,14 +38,18 @@ struct direct_published {
     _Atomic(const struct direct_view *) view;
     _Atomic(struct write_grant *) grant;
     atomic_bool grant_failed;
-    struct object_bits absent; /* a hint that librbd will answer a read sooner; any value is safe */
+    /*
+     * A clone's objects that hosts have deallocated whole. librbd keeps these, empty, as long as there is a parent. If
+     * one is missing, librbd has heard of a flatten before we have, and the parent's data is not what it holds.
+     */
+    struct object_bits trimmed;
 };
 
 /* Any thread raises them. They take effect on the reactors at once, and reach the keeper by a letter. */
 struct direct_signals {
     _Atomic uint64_t header_changes, disturbances;
     atomic_uint events; /* a bit for each enum gate_event */
-    atomic_uint writes_without_grant;
+    atomic_uint requests_without_grant;
     atomic_bool posted;
     struct letter letter;
     bool heeded; /* the app thread's: the keeper has started */
@@ -56,9 +60,25 @@ struct direct_lock {
     struct header_listener listener;
     rbd_image_t handle;        /* that last took it by hand; for the keeper's jobs */
     uint64_t next_takeover_ms; /* for those too */
-    bool exclusive;
+    _Atomic uint64_t next_unasked_ms; /* when we may take a free lock that no write has asked for */
+    bool exclusive, read_only;
     atomic_bool by_hand; /* librbd no longer takes or gives up the lock by itself */
     atomic_bool acquiring;
+};
+
+/* stored_map.c's. All but the flags belong to whoever has set `busy`. */
+struct map_loader {
+    atomic_bool busy;
+    atomic_bool distrusts_map; /* a rebuild may be turning dirty objects clean */
+    struct job job;
+    struct object_table *table;
+    uint64_t object;
+};
+
+/* holes.c's, on the app thread. */
+struct hole_checker {
+    STAILQ_HEAD(, hole) waiting, batch;
+    struct job job; /* which has the batch */
 };
 
 struct direct_image {
@@ -67,6 +87,9 @@ struct direct_image {
     struct direct_published published;
     struct direct_signals signals;
     struct direct_lock lock;
+    struct map_loader loader;
+    struct hole_checker holes;
+    struct ancestry ancestry; /* the inspections' */
     struct barrier *barrier;
     struct keeper *keeper; /* the app thread's */
 };
@@ -102,4 +125,24 @@ static inline struct write_grant *valid_grant(const struct direct_image *direct)
     struct write_grant *grant = direct->published.grant;
 
     return grant && grant->stamp == direct->signals.disturbances ? grant : NULL;
+}
+
+/* On a reactor, for a request that a grant would have made cheaper. */
+static inline void direct_miss_grant(struct direct_image *direct)
+{
+    const struct direct_view *view = direct->published.view;
+
+    if (!view->obstacle && !view->write_obstacle &&
+        ++direct->signals.requests_without_grant % REQUESTS_BEFORE_GRANT == 0)
+        direct_signal(direct, GATE_GRANT_WANTED);
+}
+
+static inline uint64_t first_object(const struct direct_image *direct, const struct rbd_request *request)
+{
+    return request->offset >> direct->layout.order;
+}
+
+static inline uint64_t last_object(const struct direct_image *direct, const struct rbd_request *request)
+{
+    return (request->offset + request->length - 1) >> direct->layout.order;
 }

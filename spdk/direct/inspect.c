@@ -52,7 +52,7 @@ int inspect_layout(struct rbd_image *image, struct direct_layout *layout)
     return 0;
 }
 
-static const char *settings_obstacle(rbd_image_t handle)
+static const char *settings_obstacle(rbd_image_t handle, bool *copies_on_read)
 {
     rbd_config_option_t options[256];
     int count = SPDK_COUNTOF(options);
@@ -61,6 +61,8 @@ static const char *settings_obstacle(rbd_image_t handle)
     if (exit_if_fenced(rbd_config_image_list(handle, options, &count)) < 0)
         return UNREADABLE;
     for (int i = 0; i < count; i++) {
+        if (strcmp(options[i].name, "rbd_clone_copy_on_read") == 0)
+            *copies_on_read = strcasecmp(options[i].value, "false") != 0;
         for (size_t s = 0; s < SPDK_COUNTOF(SETTINGS); s++) {
             if (strcmp(options[i].name, SETTINGS[s].name) == 0 &&
                 strcasecmp(options[i].value, SETTINGS[s].plain_value) != 0)
@@ -71,31 +73,21 @@ static const char *settings_obstacle(rbd_image_t handle)
     return obstacle;
 }
 
-static const char *mirror_obstacle(rbd_image_t handle)
-{
-    rbd_mirror_image_info_t info;
-
-    if (exit_if_fenced(rbd_mirror_image_get_info(handle, &info, sizeof(info))) < 0)
-        return UNREADABLE;
-    bool mirrored = info.state != RBD_MIRROR_IMAGE_DISABLED;
-    rbd_mirror_image_get_info_cleanup(&info);
-    return mirrored ? "the image is mirrored" : NULL;
-}
-
 static const char *features_obstacle(const struct direct_image *direct, struct direct_view *found)
 {
     const struct rbd_image *image = direct->image;
-    uint64_t features, operations, stripe_count, overlap;
+    uint64_t features, operations, stripe_count;
 
     if (exit_if_fenced(rbd_get_features(image->handle, &features)) < 0 ||
         rbd_get_op_features(image->handle, &operations) < 0 || rbd_get_stripe_count(image->handle, &stripe_count) < 0 ||
-        rbd_get_overlap(image->handle, &overlap) < 0 || rbd_get_size(image->handle, &found->size_bytes) < 0)
+        rbd_get_overlap(image->handle, &found->inheritance.overlap) < 0 || rbd_get_size(image->handle, &found->size_bytes) < 0)
         return UNREADABLE;
-    found->has_parent = overlap > 0;
     if (!(features & RBD_FEATURE_EXCLUSIVE_LOCK))
         found->write_obstacle = "writes take librbd: the image lacks the exclusive-lock feature";
     if (features & RBD_FEATURE_JOURNALING)
         return "the image has the journaling feature";
+    if (features & RBD_FEATURE_NON_PRIMARY)
+        return "the image is mirrored, and not the primary";
     if (features & RBD_FEATURE_MIGRATING)
         return "the image is being migrated";
     if (features & ~PLAIN_FEATURES || operations & ~PLAIN_OPERATIONS)
@@ -110,12 +102,12 @@ struct direct_view *inspect_image(struct direct_image *direct)
 {
     struct rbd_image *image = direct->image;
     struct direct_view *found = malloc(sizeof(*found));
+    bool copies_on_read = false;
 
     if (!found)
         return NULL;
     *found = (struct direct_view){.header_changes = direct->signals.header_changes};
-    found->obstacle =
-        features_obstacle(direct, found) ?: mirror_obstacle(image->handle) ?: settings_obstacle(image->handle);
+    found->obstacle = features_obstacle(direct, found) ?: settings_obstacle(image->handle, &copies_on_read);
     found->failed = found->obstacle == UNREADABLE;
     if (found->obstacle)
         return found;
@@ -123,5 +115,10 @@ struct direct_view *inspect_image(struct direct_image *direct)
     if (found->session && ceph_session_follow_pool(found->session, direct->layout.objects.pool) < 0)
         found->obstacle = "the direct path could not get the OSD map";
     found->failed = found->obstacle != NULL;
+    if (!found->failed && found->inheritance.overlap && !copies_on_read) {
+        struct generation head = generation_at_head(image->pool, image->id);
+
+        ancestry_read(&direct->ancestry, image->client->rados, found->session, &head, &found->inheritance);
+    }
     return found;
 }

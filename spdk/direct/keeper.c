@@ -75,10 +75,8 @@ static void inspected(struct job *job)
     const struct direct_view *view = keeper->found;
 
     keeper->found = NULL;
-    if (view) {
-        object_bits_clear(&direct->published.absent);
+    if (view)
         lanes_free_later(direct, atomic_exchange(&direct->published.view, view));
-    }
     end_slow_action(keeper, outcome_of(view));
 }
 
@@ -165,7 +163,6 @@ static void act(struct keeper *keeper, enum gate_action action)
 
     switch (action) {
     case GATE_PUBLISH_GRANT:
-        object_bits_clear(&direct->published.absent);
         barrier_arm(direct, keeper->spare_grant);
         direct->published.grant = keeper->spare_grant;
         keeper->spare_grant = NULL;
@@ -173,7 +170,7 @@ static void act(struct keeper *keeper, enum gate_action action)
     case GATE_DISCARD_GRANT:
         free_grant(keeper->spare_grant);
         keeper->spare_grant = NULL;
-        direct->signals.writes_without_grant = 0;
+        direct->signals.requests_without_grant = 0;
         return;
     case GATE_LIFT_BARRIER:
         return barrier_lift(direct);
@@ -227,7 +224,8 @@ static void on_unquiesce(void *direct)
 static void free_direct(struct direct_image *direct)
 {
     barrier_destroy(direct->barrier);
-    free(direct->published.absent.words);
+    ancestry_free(&direct->ancestry);
+    free(direct->published.trimmed.words);
     free(direct->keeper);
     free(direct);
 }
@@ -252,7 +250,10 @@ static struct direct_image *create_direct(struct rbd_image *image, const struct 
     direct->image = image;
     direct->layout = *layout;
     direct->published.view = view;
-    direct->published.absent = object_bits_create(image->size_bytes, layout->order);
+    if (image->is_clone)
+        direct->published.trimmed = object_bits_create(image->size_bytes, layout->order);
+    STAILQ_INIT(&direct->holes.waiting);
+    STAILQ_INIT(&direct->holes.batch);
     direct->signals.letter.deliver = on_signals;
     direct->keeper->direct = direct;
     STAILQ_INIT(&direct->keeper->awaiting_lock);
@@ -260,7 +261,7 @@ static struct direct_image *create_direct(struct rbd_image *image, const struct 
     return direct;
 }
 
-struct direct_image *direct_open(struct rbd_image *image, bool exclusive, const char **obstacle)
+struct direct_image *direct_open(struct rbd_image *image, bool exclusive, bool read_only, const char **obstacle)
 {
     struct direct_layout layout = {0};
     struct direct_image *direct = NULL;
@@ -273,7 +274,7 @@ struct direct_image *direct_open(struct rbd_image *image, bool exclusive, const 
         *obstacle = "memory ran short when the image was opened";
     if (!direct)
         return NULL;
-    lock_init(direct, exclusive);
+    lock_init(direct, exclusive, read_only);
     /* These only add to lists in librbd, and cannot fail. */
     rbd_update_watch(image->handle, &direct->keeper->update_watch, on_update, direct);
     rbd_quiesce_watch(image->handle, on_quiesce, on_unquiesce, direct, &direct->keeper->quiesce_watch);
@@ -313,8 +314,8 @@ void direct_stop(struct direct_image *direct)
 
 void direct_serve(struct direct_image *direct)
 {
-    object_bits_clear(&direct->published.absent);
-    direct->signals.writes_without_grant = 0;
+    direct->loader.distrusts_map = false;
+    direct->signals.requests_without_grant = 0;
     step(direct->keeper, GATE_SERVED);
 }
 

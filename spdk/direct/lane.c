@@ -1,10 +1,13 @@
 #include "direct/lane.h"
 
+#define FETCH_LISTS 251 /* a prime, since reads come in even strides */
+
 /* Shared by all images, so that descriptors do not follow images. */
 struct direct_reactor {
     struct osd_queue *queue; /* made for the first direct request */
     struct spdk_interrupt *interrupt;
     struct spdk_poller *poller;
+    struct inherited_reads fetches[FETCH_LISTS];
 };
 
 static int g_reactors;                     /* its address names the io_device */
@@ -76,6 +79,11 @@ struct osd_sender *lane_sender(struct direct_lane *lane, struct ceph_session *se
     if (!lane->sender && (lane->reactor->queue || start_queue(lane->reactor)))
         lane->sender = osd_sender_get(lane->reactor->queue, session, &lane->direct->layout.address);
     return lane->sender;
+}
+
+struct inherited_reads *lane_fetches_near(struct direct_lane *lane, uint64_t page)
+{
+    return &lane->reactor->fetches[page % FETCH_LISTS];
 }
 
 int32_t direct_find_osd(struct direct_image *direct, uint64_t offset)

@@ -4,6 +4,8 @@
 #include "direct/image.h"
 #include "osd/queue.h"
 
+LIST_HEAD(inherited_reads, inherited_read);
+
 /* It belongs to its reactor. */
 struct direct_lane {
     struct direct_image *direct;
@@ -18,6 +20,9 @@ struct direct_lane {
 /* On the lane's reactor. NULL without the resources for one. */
 struct osd_sender *lane_sender(struct direct_lane *lane, struct ceph_session *session);
 void lane_end_write(struct direct_lane *lane);
+
+/* The reactor's list for the reads from ancestors, of any image, that begin in this page. Other pages share it. */
+struct inherited_reads *lane_fetches_near(struct direct_lane *lane, uint64_t page);
 
 /* App thread. */
 void lanes_register(struct direct_image *direct);

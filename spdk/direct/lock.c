@@ -10,6 +10,8 @@
 /* Lets the requests that waited for the lock reach librbd, so that two writers take turns and both get on. */
 #define SHORTEST_HOLD_US 10000
 #define TAKEOVER_PAUSE_MS 5000
+/* After we have given the lock up, or found it taken: time for whoever wants it. */
+#define UNASKED_PAUSE_MS 1000
 
 static struct direct_image *image_of(struct header_listener *listener)
 {
@@ -46,6 +48,10 @@ static void on_notice(struct header_listener *listener, const struct notice *not
     case NOTICE_RESIZE: /* a shrink cuts objects first and changes the header last */
         direct_header_changed(direct);
         break;
+    case NOTICE_REBUILD_OBJECT_MAP:
+        direct->loader.distrusts_map = true;
+        direct_disturb(direct, GATE_GRANT_VOIDED);
+        break;
     case NOTICE_RELEASED_LOCK:
         direct_disturb(direct, GATE_GRANT_VOIDED);
         break;
@@ -60,10 +66,11 @@ static void on_broken_watch(struct header_listener *listener)
     direct_disturb(direct, is_ours_to_yield(&direct->lock) ? GATE_LOCK_REQUESTED : GATE_GRANT_VOIDED);
 }
 
-void lock_init(struct direct_image *direct, bool exclusive)
+void lock_init(struct direct_image *direct, bool exclusive, bool read_only)
 {
     direct->lock.listener = (struct header_listener){on_notice, on_broken_watch};
     direct->lock.exclusive = exclusive;
+    direct->lock.read_only = read_only;
     header_watch_set_listener(direct->image, &direct->lock.listener);
 }
 
@@ -85,6 +92,12 @@ void lock_yield(struct direct_image *direct)
 {
     usleep(SHORTEST_HOLD_US);
     exit_if_fenced(rbd_lock_release(rbd_image_lock_holder(direct->image)));
+    direct->lock.next_unasked_ms = coarse_now_ms() + UNASKED_PAUSE_MS;
+}
+
+bool lock_may_be_taken_unasked(const struct direct_image *direct)
+{
+    return !direct->lock.read_only && coarse_now_ms() >= direct->lock.next_unasked_ms;
 }
 
 static bool holds_lock(const struct direct_image *direct)
@@ -109,10 +122,36 @@ static bool is_time_to_take_over(struct direct_image *direct)
 /* librbd calls itself the owner while it is handing the lock over. Releasing waits for that to end. */
 static bool take_lock_over_from_librbd(struct direct_image *direct)
 {
-    if (!holds_lock(direct) || !is_time_to_take_over(direct) || lock_acquire(direct) < 0)
+    if (!is_time_to_take_over(direct) || lock_acquire(direct) < 0)
         return false;
     exit_if_fenced(rbd_lock_release(rbd_image_lock_holder(direct->image)));
     return lock_acquire(direct) == 0;
+}
+
+/* Reads never take the lock from another client. */
+static bool is_free_to_take(struct direct_image *direct)
+{
+    rbd_lock_mode_t mode;
+    char *owner;
+    size_t room = 0;
+
+    if (!lock_may_be_taken_unasked(direct))
+        return false;
+    if (exit_if_fenced(rbd_lock_get_owners(direct->image->io_handle, &mode, &owner, &room)) == -ENOENT)
+        return true;
+    direct->lock.next_unasked_ms = coarse_now_ms() + UNASKED_PAUSE_MS;
+    return false;
+}
+
+static bool hold_by_hand(struct direct_image *direct)
+{
+    bool held = holds_lock(direct);
+
+    if (direct->lock.exclusive || (!held && !is_free_to_take(direct)))
+        return held;
+    if (direct->lock.handle != direct->image->io_handle)
+        return take_lock_over_from_librbd(direct);
+    return held || lock_acquire(direct) == 0;
 }
 
 static struct snap_context *read_snap_context(const struct rbd_image *image)
@@ -126,9 +165,7 @@ static struct snap_context *read_snap_context(const struct rbd_image *image)
 
 struct write_grant *lock_make_grant(struct direct_image *direct)
 {
-    bool librbd_decides = direct->lock.handle != direct->image->io_handle && !direct->lock.exclusive;
-
-    if (!barrier_prepare() || (librbd_decides && !take_lock_over_from_librbd(direct)))
+    if (!barrier_prepare() || !hold_by_hand(direct))
         return NULL;
     struct write_grant *grant = calloc(1, sizeof(*grant));
     if (!grant)
@@ -136,11 +173,11 @@ struct write_grant *lock_make_grant(struct direct_image *direct)
     /* From the stamp on, a watch that breaks voids the grant. One that broke before is replaced here. */
     grant->stamp = ++direct->signals.disturbances;
     if (header_watch_ensure(direct->image) < 0 || !holds_lock(direct) ||
-        !(grant->snaps = read_snap_context(direct->image))) {
-        free(grant);
+        !(grant->snaps = read_snap_context(direct->image)) ||
+        !(grant->objects = object_table_create((direct->published.view->size_bytes >> direct->layout.order) + 1))) {
+        free_grant(grant);
         return NULL;
     }
-    grant->prepared = object_bits_create(direct->image->size_bytes, direct->layout.order);
     return grant;
 }
 
@@ -148,7 +185,7 @@ void free_grant(struct write_grant *grant)
 {
     if (grant) {
         free(grant->snaps);
-        free(grant->prepared.words);
+        object_table_put(grant->objects);
     }
     free(grant);
 }

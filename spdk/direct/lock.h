@@ -8,11 +8,14 @@
 
 #include "direct/image.h"
 
-void lock_init(struct direct_image *direct, bool exclusive);
+void lock_init(struct direct_image *direct, bool exclusive, bool read_only);
+
+/* Any thread. Whether reads alone may make us take the lock, if nobody has it. */
+bool lock_may_be_taken_unasked(const struct direct_image *direct);
 
 /* These block. */
 int lock_acquire(struct direct_image *direct);
 void lock_yield(struct direct_image *direct);
-struct write_grant *lock_make_grant(struct direct_image *direct); /* NULL unless we hold the lock */
+struct write_grant *lock_make_grant(struct direct_image *direct); /* NULL unless the lock is ours, or free */
 
 void free_grant(struct write_grant *grant);

@@ -102,7 +102,7 @@ static void put_snapshots(uint8_t **at, const struct osd_call *call)
     static const struct snap_context NONE;
     const struct snap_context *snaps = call->access == OSD_WRITES ? call->snaps : &NONE;
 
-    put_u64(at, HEAD_OF_OBJECT);
+    put_u64(at, call->objects->snapshot ?: HEAD_OF_OBJECT);
     put_u64(at, snaps->sequence);
     put_u32(at, snaps->count);
     put_bytes(at, snaps->ids, snaps->count * sizeof(snaps->ids[0]));

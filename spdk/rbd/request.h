@@ -7,7 +7,7 @@
 #include "util/mailbox.h"
 #include "util/reason.h"
 
-#define ENGINE_STATE_BYTES 448
+#define ENGINE_STATE_BYTES 464
 #define NO_COPY_UP UINT64_MAX
 #define EWITHDRAWN EREMCHG /* this gateway does not serve the image */
 

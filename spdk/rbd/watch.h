@@ -15,6 +15,7 @@ enum notice_type {
     NOTICE_REQUEST_LOCK = 2,
     NOTICE_HEADER_UPDATE = 3,
     NOTICE_RESIZE = 7,
+    NOTICE_REBUILD_OBJECT_MAP = 10,
 };
 
 struct notice {

@@ -12,6 +12,8 @@ $(BUILD)/order_test: $(call objects,bdev/order)
 $(BUILD)/admission_test: $(call objects,bdev/admission bdev/order bdev/limits bdev/room util/reason)
 $(BUILD)/admission_test: LDFLAGS += -Wl,--wrap=clock_gettime
 $(BUILD)/gate_test: $(call objects,direct/gate)
+$(BUILD)/cache_test: $(call objects,direct/cache)
+$(BUILD)/object_table_test: $(call objects,direct/object_table)
 $(BUILD)/shares_test: $(call objects,util/shares)
 $(BUILD)/codec_test $(BUILD)/queue_test: $(WIRE)
 $(UNIT_TESTS): $(BUILD)/%: $(BUILD)/tests/%.c.o

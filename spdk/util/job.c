@@ -69,6 +69,17 @@ void job_start(struct job *job)
     }
 }
 
+static void start_posted(struct letter *letter)
+{
+    job_start(SPDK_CONTAINEROF(letter, struct job, letter));
+}
+
+void job_post(struct job *job)
+{
+    job->letter.deliver = start_posted;
+    post_to_app_thread(&job->letter);
+}
+
 int job_fail(struct job *job, int rc, const char *format, ...)
 {
     char what[384];

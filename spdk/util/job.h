@@ -27,7 +27,9 @@ void job_remember_affinity(void);
 int jobs_init(void);
 void jobs_fini(void);
 
+/* On the app thread; and from any other. */
 void job_start(struct job *job);
+void job_post(struct job *job);
 
 /* Sets the job's message to the formatted text and the meaning of rc, and returns rc. */
 int job_fail(struct job *job, int rc, const char *format, ...) __attribute__((format(printf, 3, 4)));

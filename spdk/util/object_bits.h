@@ -37,11 +37,3 @@ static inline void object_bits_assign(struct object_bits *bits, uint64_t first, 
             bits->words[object / 64] &= ~(UINT64_C(1) << object % 64);
     }
 }
-
-static inline void object_bits_clear(struct object_bits *bits)
-{
-    for (uint64_t word = 0; word * 64 < bits->count; word++) {
-        if (bits->words[word])
-            bits->words[word] = 0;
-    }
-}

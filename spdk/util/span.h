@@ -34,3 +34,21 @@ static inline void span_zero(struct span span)
         memset(piece.iov_base, 0, piece.iov_len);
     }
 }
+
+/* Fills the next `length` bytes of the span, and takes them off it. */
+static inline void span_scatter(struct span *span, const uint8_t *from, size_t length)
+{
+    for (struct iovec piece; length; from += piece.iov_len, length -= piece.iov_len) {
+        piece = span_take(span, length);
+        memcpy(piece.iov_base, from, piece.iov_len);
+    }
+}
+
+/* Copies the next `length` bytes of the span out, and takes them off it. */
+static inline void span_gather(struct span *span, uint8_t *to, size_t length)
+{
+    for (struct iovec piece; length; to += piece.iov_len, length -= piece.iov_len) {
+        piece = span_take(span, length);
+        memcpy(to, piece.iov_base, piece.iov_len);
+    }
+}

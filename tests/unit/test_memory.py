@@ -2,6 +2,7 @@
 
 import pytest
 
+from control.model.errors import GatewayError
 from control.target import memory
 
 MIB = 1 << 20
@@ -26,11 +27,21 @@ def test_the_limit_is_the_lowest_on_the_way_up(tmp_path, membership, files, limi
     assert memory.cgroup_limit(tmp_path) == limit
 
 
-@pytest.mark.parametrize(("limit_mib", "queues_mib"), [(2048, 1088), (8192, 7232), (768, 128)])
-def test_queues_get_what_the_rest_leaves(monkeypatch, limit_mib, queues_mib):
+@pytest.mark.parametrize(
+    ("limit_mib", "chosen_mib", "cache_mib", "queues_mib"),
+    [(2048, None, 120, 968), (8192, None, 888, 6344), (768, None, 0, 128), (2048, 0, 0, 1088), (2048, 960, 960, 128)],
+)
+def test_the_cache_and_the_queues_share_what_is_left(monkeypatch, limit_mib, chosen_mib, cache_mib, queues_mib):
     monkeypatch.setattr(memory, "cgroup_limit", lambda: limit_mib * MIB)
-    calls = dict(memory.budget_calls(2, 256 * MIB, 16 << 10))
+    calls = dict(memory.budget_calls(2, 256 * MIB, 16 << 10, chosen_mib))
+    assert calls["gateway_create_parent_cache"]["bytes"] == cache_mib * MIB
     assert calls["gateway_set_queue_memory"]["total_bytes"] == queues_mib * MIB
+
+
+def test_a_cache_that_does_not_fit_is_refused(monkeypatch):
+    monkeypatch.setattr(memory, "cgroup_limit", lambda: 2048 * MIB)
+    with pytest.raises(GatewayError, match=r"parent_cache_mb is 961.*room for 960"):
+        memory.budget_calls(2, 256 * MIB, 16 << 10, 961)
 
 
 def test_headroom_counts_the_page_cache_as_free(tmp_path):

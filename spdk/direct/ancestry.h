@@ -1,0 +1,47 @@
+/*
+ * The snapshots that clones inherit from. What one holds never changes, so all clones of it share one record. A snapshot
+ * whose own parent changes, by a flatten, gets a new record.
+ */
+#pragma once
+
+#include "spdk/queue.h"
+
+#include "direct/object_table.h"
+#include "osd/message.h"
+#include "rbd/generation.h"
+
+/* Fixed once it is made, but for what the table learns. */
+struct ancestor {
+    uint64_t number; /* no other ever has it */
+    struct inheritance {
+        struct ancestor *parent; /* NULL with an overlap: only librbd can read that */
+        uint64_t overlap;        /* in bytes */
+    } inheritance;
+    uint64_t stripe_unit, stripe_count, stripes_per_object;
+    struct object_table *table;
+    struct object_set objects;
+    bool has_valid_map;
+    struct generation generation;
+    const struct ceph_session *session;
+
+    /* Under ancestry.c's lock. */
+    unsigned references;
+    LIST_ENTRY(ancestor) entry;
+};
+
+/* The parents that one clone has had while open. Reads may still be using any of them. Starts zeroed. */
+SLIST_HEAD(ancestry, held_ancestor);
+
+/* Blocks. Reads the image's line from the headers. Leaves `found` alone if the direct path cannot follow it. */
+void ancestry_read(struct ancestry *ancestry, rados_t rados, struct ceph_session *session,
+                   const struct generation *image, struct inheritance *found);
+void ancestry_free(struct ancestry *ancestry);
+
+/* Where some inherited bytes lie, as far as is known. */
+struct source {
+    struct ancestor *ancestor; /* NULL if they are zeros */
+    uint64_t object, offset, length;
+};
+
+/* For the first of these bytes of the image, and as many more as lie with it. */
+struct source ancestry_locate(struct inheritance inheritance, uint64_t offset, uint64_t length);

@@ -1,0 +1,143 @@
+#include "rbd/generation.h"
+
+#include "spdk/stdinc.h"
+
+#include "msgr/wire.h"
+#include "rbd/fenced.h"
+
+#define VERSION_BYTES (1 + 1 + 4)
+
+/* The methods of Ceph's RBD class (src/cls/rbd/cls_rbd.cc) that are called. A head needs those before FEATURES. */
+enum method {
+    DATA_POOL,
+    OVERLAP,
+    PARENT,
+    FEATURES,
+    FLAGS,
+    SIZE,
+    PREFIX,
+    PROTECTION,
+    SNAPSHOT,
+    STRIPING,
+    METHOD_COUNT
+};
+
+static const char *const METHOD_NAMES[METHOD_COUNT] = {
+    [DATA_POOL] = "get_data_pool",  [OVERLAP] = "parent_overlap_get",
+    [PARENT] = "parent_get",        [FEATURES] = "get_features",
+    [FLAGS] = "get_flags",          [SIZE] = "get_size",
+    [PREFIX] = "get_object_prefix", [PROTECTION] = "get_protection_status",
+    [SNAPSHOT] = "snapshot_get",    [STRIPING] = "get_stripe_unit_count",
+};
+
+struct generation generation_at_head(rados_ioctx_t pool, const char *image_id)
+{
+    struct generation head = {rados_ioctx_get_id(pool), .snapshot = HEAD_OF_IMAGE};
+
+    rados_ioctx_get_namespace(pool, head.namespace, sizeof(head.namespace));
+    snprintf(head.id, sizeof(head.id), "%s", image_id);
+    return head;
+}
+
+bool generations_are_equal(const struct generation *one, const struct generation *other)
+{
+    return one->pool == other->pool && one->snapshot == other->snapshot && strcmp(one->id, other->id) == 0 &&
+           strcmp(one->namespace, other->namespace) == 0;
+}
+
+void generation_name_object_map(const struct generation *generation, char name[OBJECT_MAP_NAME_BYTES])
+{
+    int length = snprintf(name, OBJECT_MAP_NAME_BYTES, "rbd_object_map.%s", generation->id);
+
+    if (generation->snapshot != HEAD_OF_IMAGE)
+        snprintf(name + length, OBJECT_MAP_NAME_BYTES - length, ".%016" PRIx64, generation->snapshot);
+}
+
+int generation_open_pool(rados_t rados, const struct generation *generation, rados_ioctx_t *pool)
+{
+    int rc = rados_ioctx_create2(rados, generation->pool, pool);
+
+    if (rc == 0)
+        rados_ioctx_set_namespace(*pool, generation->namespace);
+    return rc;
+}
+
+static void get_name(struct reader *reader, char name[GENERATION_NAME_BYTES])
+{
+    uint32_t length;
+    const uint8_t *bytes = get_blob(reader, &length);
+
+    snprintf(name, GENERATION_NAME_BYTES, "%.*s", bytes ? (int)length : 0, bytes ? (const char *)bytes : "");
+}
+
+static void decode_parentage(struct reader *answers, struct generation_facts *facts)
+{
+    int64_t data_pool = get_u64(&answers[DATA_POOL]);
+
+    if (!answers[DATA_POOL].failed && data_pool >= 0)
+        facts->data_pool = data_pool;
+    facts->overlap = get_u8(&answers[OVERLAP]) ? get_u64(&answers[OVERLAP]) : 0;
+    get_bytes(&answers[PARENT], VERSION_BYTES);
+    facts->parent.pool = get_u64(&answers[PARENT]);
+    get_name(&answers[PARENT], facts->parent.namespace);
+    get_name(&answers[PARENT], facts->parent.id);
+    facts->parent.snapshot = get_u64(&answers[PARENT]);
+}
+
+/* From a cls::rbd::SnapshotInfo. */
+static uint32_t decode_child_count(struct reader *info)
+{
+    uint32_t length;
+
+    get_bytes(info, VERSION_BYTES + 8 + 1 + 1); /* the id, and the version of the snapshot's namespace */
+    get_blob(info, &length);
+    get_blob(info, &length); /* name */
+    get_bytes(info, 8 + 8);  /* size and time */
+    return get_u32(info);
+}
+
+static void decode_snapshot(struct reader *answers, struct generation_facts *facts)
+{
+    facts->features = get_u64(&answers[FEATURES]);
+    facts->flags = get_u64(&answers[FLAGS]);
+    facts->order = get_u8(&answers[SIZE]) % 64;
+    get_name(&answers[PREFIX], facts->prefix);
+    facts->is_kept = get_u8(&answers[PROTECTION]) || decode_child_count(&answers[SNAPSHOT]);
+    facts->stripe_unit = get_u64(&answers[STRIPING]) ?: UINT64_C(1) << facts->order;
+    facts->stripe_count = get_u64(&answers[STRIPING]) ?: 1;
+    facts->object_count = (get_u64(&answers[SIZE]) >> facts->order) + facts->stripe_count;
+}
+
+int generation_read(rados_t rados, const struct generation *generation, struct generation_facts *facts)
+{
+    enum method count = generation->snapshot == HEAD_OF_IMAGE ? FEATURES : METHOD_COUNT;
+    char header[sizeof("rbd_header.") + GENERATION_NAME_BYTES], *buffers[METHOD_COUNT] = {0};
+    size_t lengths[METHOD_COUNT] = {0};
+    struct reader answers[METHOD_COUNT];
+    rados_ioctx_t pool;
+    int rc = generation_open_pool(rados, generation, &pool);
+
+    if (rc < 0)
+        return rc;
+    snprintf(header, sizeof(header), "rbd_header.%s", generation->id);
+    rados_read_op_t op = rados_create_read_op();
+    for (enum method method = 0; method < count; method++) {
+        /* Those that take no snapshot ignore it. */
+        rados_read_op_exec(op, "rbd", METHOD_NAMES[method], (const char *)&generation->snapshot,
+                           sizeof(generation->snapshot), &buffers[method], &lengths[method], NULL);
+        if (method == STRIPING)
+            rados_read_op_set_flags(op, LIBRADOS_OP_FLAG_FAILOK); /* it fails for an image that is not striped */
+    }
+    rc = exit_if_fenced(rados_read_op_operate(op, pool, header, 0));
+    rados_release_read_op(op);
+    rados_ioctx_destroy(pool);
+
+    for (enum method method = 0; method < METHOD_COUNT; method++)
+        answers[method] = (struct reader){(const uint8_t *)buffers[method], lengths[method]};
+    *facts = (struct generation_facts){.data_pool = generation->pool};
+    decode_parentage(answers, facts);
+    decode_snapshot(answers, facts);
+    for (enum method method = 0; method < count; method++)
+        rados_buffer_free(buffers[method]);
+    return rc < 0 ? rc : 0;
+}
