@@ -30,6 +30,7 @@ def use_cluster(lab, monkeypatch):
         assert node.running, node.logs()
         monkeypatch.setenv("CEPH_CONF", str(folder / "ceph.conf"))
         client = lab.cleanups.enter_context(rados.Rados(conffile=str(folder / "ceph.conf"), conf=CLIENT_OPTIONS))
+        monkeypatch.setattr(lab, "rados", client)
         monkeypatch.setattr(lab, "ioctx", lab.cleanups.enter_context(client.open_ioctx(lab.pool)))
         lab.cleanups.callback(lab.add_gateway({"ceph.config_file": folder / "ceph.conf"}).kill)
         return (folder / "ready").read_text().split()[2]
@@ -53,7 +54,7 @@ def test_ceph_18(lab, use_cluster):
 @pytest.mark.parametrize("setting", ["ms_client_mode", "ms_service_mode"])
 def test_secure_mode(lab, use_cluster, setting):
     use_cluster(IPV4, f"{setting} = secure")
-    run_differential(lab, seed=12, rounds=6, generations=1)
+    run_differential(lab, seed=12, rounds=6, generations=3)
 
 
 @pytest.mark.long

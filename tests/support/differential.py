@@ -1,54 +1,70 @@
-"""Random I/O and image operations, against a model and against what librbd makes of the image afterwards."""
+"""Random I/O and image operations on a chain of clones, against a model and against what librbd makes of it all."""
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import rbd
 
-from .direct import BLOCK, KIB, MIB, OBJECT, Disk, assert_object_map_is_right, create_image
+from .direct import BLOCK, KIB, MIB, OBJECT, Disk
+from .modelled import Layout, ModelledImage
 from .nvme import Status
 from .waiting import wait_for
 
-LARGEST = 4 * MIB
+SMALLEST, LARGEST = 4 * MIB, 6 * MIB
+SURVEY_BYTES = 96 * KIB  # So that some reads span two objects.
+LAYOUTS = (
+    Layout(),
+    Layout(namespace="tenant", object_bytes=OBJECT // 2),
+    Layout(object_bytes=2 * OBJECT),
+    Layout(namespace="other"),
+)
 
 
 class Subject:
-    """One image with its model. Cloning gives another."""
+    """An exported image. It is changed in a few zones only, so that a clone goes on reading from its ancestors."""
 
-    def __init__(self, lab, generator, name, data):
-        self.lab, self.random, self.name, self.data = lab, generator, name, bytearray(data)
-        self.disk = Disk(lab, name, {"io_queues": 2, "digests": generator.random() < 0.5})
-        self.admin = lab.cleanups.enter_context(lab.image(name))
-        self.snapshots: dict[str, bytes] = {}
-        self.parents = set()
-        self.names = (f"s{number}" for number in itertools.count())
+    def __init__(self, lab, generator, image):
+        self.random, self.image = generator, image
+        host_options = {"io_queues": 2, "digests": generator.random() < 0.5}
+        self.disk = Disk(lab, image.name, host_options, **image.export_fields)
+        self.zones = []
+        for _ in range(3 if image.parent else 12):
+            self.add_zone()
 
-    def extent(self, longest=128 * KIB):
+    @property
+    def data(self):
+        return self.image.data
+
+    def add_zone(self):
+        self.zones.append(self.random.randrange(0, LARGEST, OBJECT))
+
+    def extent(self, longest=128 * KIB, anywhere=False):
         length = self.random.choice([BLOCK, 4 * KIB, self.random.randrange(BLOCK, longest + 1, BLOCK)])
-        length = min(length, len(self.data))
-        offset = self.random.randrange(0, len(self.data), BLOCK)
+        zone = self.random.randrange(0, len(self.data), OBJECT) if anywhere else self.random.choice(self.zones)
+        offset = zone + self.random.randrange(0, OBJECT, BLOCK)
         if self.random.random() < 0.3:
-            offset = max(0, offset // OBJECT * OBJECT - self.random.randrange(0, length + 1, BLOCK))
+            offset = max(0, zone - self.random.randrange(0, length + 1, BLOCK))
         return min(offset, len(self.data) - length), length
 
     def burst(self):
         """Reads and writes in flight together, none of which overlap."""
         taken, started = [], []
         for _ in range(16):
-            offset, length = self.extent(self.random.choice([16 * KIB] * 6 + [128 * KIB, 600 * KIB]))
+            reads, longest = self.random.random() < 0.4, self.random.choice([16 * KIB] * 6 + [128 * KIB, 600 * KIB])
+            offset, length = self.extent(longest, anywhere=reads and self.random.random() < 0.5)
             if any(offset < end and start < offset + length for start, end in taken):
                 continue
             taken.append((offset, offset + length))
             queue = self.random.randint(1, 2)
-            if self.random.random() < 0.4:
-                started.append((self.disk.start_read(offset, length, queue), self.data[offset : offset + length]))
+            if reads:
+                started.append((offset, self.disk.start_read(offset, length, queue)))
             else:
                 data = bytes(length) if self.random.random() < 0.1 else self.random.randbytes(length)
                 self.data[offset : offset + length] = data
-                started.append((self.disk.start_write(offset, data, queue), b""))
-        for future, expected in started:
-            right = future.result(60).check().data == expected
-            assert right, "a read differs from the model"
+                started.append((offset, self.disk.start_write(offset, data, queue)))
+        for offset, future in started:
+            self.image.check_read(offset, future.result(60).check().data)
 
     def zero(self):
         offset, length = self.extent(self.random.choice([64 * KIB, 3 * OBJECT]))
@@ -59,7 +75,7 @@ class Subject:
         self.data[offset : offset + length] = bytes(length)
 
     def compare_and_write(self):
-        offset, data = self.random.randrange(0, len(self.data), BLOCK), self.random.randbytes(BLOCK)
+        offset, data = self.extent(BLOCK)[0], self.random.randbytes(BLOCK)
         matching = self.random.random() < 0.7
         expected = bytes(self.data[offset : offset + BLOCK]) if matching else self.random.randbytes(BLOCK)
         statuses = self.disk.host.compare_and_write(self.disk.nsid, offset // BLOCK, expected, data)
@@ -67,77 +83,92 @@ class Subject:
         if matching:
             self.data[offset : offset + BLOCK] = data
 
-    def resize(self):
-        size = self.random.randrange(2 * MIB, LARGEST + 1, 4 * KIB)
-        self.admin.resize(size)
-        self.data = self.data[:size].ljust(size, b"\0")
+    def resize(self, size=None):
+        size = size or self.random.randrange(SMALLEST, LARGEST + 1, 4 * KIB)
+        self.image.resize(size)
         last_block = self.disk.host.read_command(self.disk.nsid, size // BLOCK - 1, 1)
         wait_for(lambda: self.disk.host.execute(last_block).status == 0, "the new size")
 
+    def shrink_and_grow(self):
+        """What a clone loses reads as zeros afterwards, whatever its parent has there."""
+        size = len(self.data)
+        self.resize(size - self.random.randrange(4 * KIB, MIB, 4 * KIB))
+        self.resize(size)
+
     def snapshot(self):
-        name = next(self.names)
-        self.admin.create_snap(name, self.random.choice([0, rbd.RBD_SNAP_CREATE_SKIP_QUIESCE]))
-        self.snapshots[name] = bytes(self.data)
-        return name
+        self.image.snapshot(self.random.choice([0, rbd.RBD_SNAP_CREATE_SKIP_QUIESCE]))
 
     def remove_snapshot(self):
-        if removable := sorted(self.snapshots.keys() - self.parents):
-            name = self.random.choice(removable)
-            self.admin.remove_snap(name)
-            del self.snapshots[name]
+        if self.image.snapshots:
+            self.image.remove_snapshot(self.random.choice(list(self.image.snapshots)))
 
     def sparsify(self):
         """Of an object that was last written direct, with zeros, so that it goes."""
-        offset = self.random.randrange(len(self.data) // OBJECT) * OBJECT
-        self.disk.write_until_direct(bytes(OBJECT), offset)
-        self.data[offset : offset + OBJECT] = bytes(OBJECT)
-        self.admin.sparsify(4 * KIB)
+        length = self.image.layout.object_bytes
+        offset = self.random.randrange(len(self.data) // length) * length
+        self.disk.write_until_direct(bytes(length), offset)
+        self.data[offset : offset + length] = bytes(length)
+        with self.image.open() as image:
+            image.sparsify(4 * KIB)
 
-    def flatten(self):
-        if self.admin.overlap():
-            self.admin.flatten()
+    def survey(self):
+        size = len(self.data)
+        reads = [self.disk.start_read(at, min(SURVEY_BYTES, size - at)) for at in range(0, size, SURVEY_BYTES)]
+        self.image.check_read(0, b"".join(each.result(60).check().data for each in reads))
 
-    def clone(self):
-        self.parents.add(snapshot := self.snapshot())
-        rbd.RBD().clone(self.lab.ioctx, self.name, snapshot, self.lab.ioctx, self.name + "c", clone_format=2)
-        return Subject(self.lab, self.random, self.name + "c", self.data)
+    def survey_direct(self):
+        if self.image.parent:
+            self.survey()
+        else:
+            wait_for(lambda: self.disk.goes_direct(self.survey), f"all reads of {self.image.spec} to go direct")
 
     def exercise(self, rounds):
-        operations = [self.snapshot, self.resize, self.snapshot, self.sparsify, self.remove_snapshot, self.snapshot]
+        operations = [self.snapshot, self.shrink_and_grow, self.sparsify, self.resize]
+        operations += [self.snapshot, self.remove_snapshot, self.snapshot]
         schedule = list(itertools.islice(itertools.cycle(operations), rounds))
         self.random.shuffle(schedule)
-        schedule.insert(self.random.randint(rounds // 2, rounds), self.flatten)
         for operation in schedule:
-            for step in self.random.choices([self.burst, self.zero, self.compare_and_write], [8, 1, 1], k=30):
+            for step in self.random.choices([self.burst, self.zero, self.compare_and_write], [8, 1, 1], k=24):
                 step()
             operation()
+            self.survey()
+            if self.random.random() < 0.3:
+                self.add_zone()
         self.burst()
 
-    def verify(self):
-        lab, copy = self.lab, create_image(self.lab, self.name + "-copy")
-        versions = [(f"@{name}", data) for name, data in self.snapshots.items()] + [("", bytes(self.data))]
-        since = []
-        for suffix, data in versions:
-            right = lab.image_bytes(self.name + suffix) == data
-            assert right, f"{self.name}{suffix} differs from the model"
-            assert_object_map_is_right(lab, self.name + suffix)
-            # --whole-object takes the changes from the object maps.
-            diff = lab.rbd("export-diff", "--whole-object", *since, self.name + suffix, "-", text=False)
-            lab.rbd("import-diff", "-", copy, input=diff, text=False)
-            with lab.image(copy, read_only=True) as rebuilt:
-                right = rebuilt.read(0, rebuilt.size()) == data
-            assert right, f"the chain of diffs does not rebuild {self.name}{suffix}"
-            since = ["--from-snap", suffix[1:]]
 
-
-def run_differential(lab, seed, rounds, generations):
-    subjects = [Subject(lab, random.Random(seed), create_image(lab, "subject", 3 * MIB), bytes(3 * MIB))]
-    subjects[0].exercise(rounds)
-    for _ in range(generations - 1):
-        subjects.append(subjects[-1].clone())
-        subjects[-2].burst()  # Must not show in the clone.
-        subjects[-1].exercise(rounds)
+def _flatten_under_io(flattened, subjects):
+    """The removal of the parent's snapshot takes effect as the flatten ends, so its objects go too."""
+    flattened.image.remove_origin()
     for subject in subjects:
-        subject.verify()
+        subject.survey_direct()
+    with ThreadPoolExecutor() as threads:
+        flatten = threads.submit(flattened.image.flatten)
+        for subject in itertools.cycle(subjects):
+            subject.burst()
+            if flatten.done():
+                break
+    flatten.result()
+    for subject in subjects:
+        subject.survey_direct()
+
+
+def run_differential(lab, seed, rounds, generations, layouts=LAYOUTS, between=lambda: None):
+    """`between` is called after each generation's rounds, and may change the cluster."""
+    generator, subjects, image = random.Random(seed), [], None
+    for number, layout in zip(range(generations), itertools.cycle(layouts)):
+        image = ModelledImage(lab, f"subject{number}", layout, LARGEST, parent=image)
+        if subjects:  # Neither may show in the clone.
+            subjects[-1].burst()
+            subjects[-1].shrink_and_grow()
+        subjects.append(Subject(lab, generator, image))
+        subjects[-1].exercise(rounds)
+        between()
+    # One clone stays as it is, unless it is the only one, for the tools to check.
+    for number in generator.sample(range(1, generations), max(generations - 2, generations == 2)):
+        _flatten_under_io(subjects[number], subjects[number:])
+    for subject in subjects:
+        subject.survey_direct()
+        subject.image.verify()
         path = subject.disk.path
-        assert path.direct_ios > path.librbd_ios
+        assert path.direct_ios > (0 if subject.image.parent else path.librbd_ios)

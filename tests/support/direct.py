@@ -127,10 +127,11 @@ def start_held_write(disk, ports, offset, data):
     return write
 
 
-def assert_object_map_is_right(lab, name):
+def assert_object_map_is_right(lab, name, ioctx=None):
+    """`ioctx` is for a name that begins with a pool."""
     lab.rbd("object-map", "check", "--no-progress", name)
-    image, _, snapshot = name.partition("@")
-    with lab.image(image, snapshot=snapshot or None, read_only=True) as opened:
+    image, _, snapshot = name.rpartition("/")[2].partition("@")
+    with rbd.Image(ioctx or lab.ioctx, image, snapshot=snapshot or None, read_only=True) as opened:
         assert opened.flags() == 0, f"the object map of {name} is invalid"
 
 
