@@ -69,7 +69,9 @@ def add_gateway(lab, options):
 
 
 def print_totals(chaos):
-    print(f"\n{chaos.direct_share:>10.0%} of I/O took the direct path")
+    print()
+    for name, share in chaos.direct_shares.items():
+        print(f"{share:>10.0%} of I/O took the direct path on {name}")
     for name, count in sorted(chaos.totals.copy().items()):
         print(f"{count:>10,} {name}")
     print("\nThe longest wait of a bystander when")
@@ -96,6 +98,9 @@ def main():
             chaos = Chaos(lab, options.seed, options.workloads, verdicts, lambda: add_gateway(lab, options))
             for number, fault in itertools.islice(rounds, options.first - 1, options.rounds):
                 chaos.play(number, fault)
+            if not (options.librbd or options.release):
+                chaos.assert_io_was_direct()
+            chaos.finish()
             for gateway, start in earlier_logs.items():
                 assert_no_findings(gateway, start)
             if chaos.newcomer:
@@ -113,8 +118,6 @@ def main():
         finally:
             if chaos:
                 print_totals(chaos)
-    if chaos.direct_share <= 0.5 and not options.librbd:
-        sys.exit("Most I/O should have taken the direct path.")
     print("No acknowledged write was lost, no healthy gateway was fenced, and no bystander waited beyond its limit.")
 
 

@@ -3,8 +3,10 @@
 import json
 
 from support.commands import ask_admin_socket, lab_command
+from support.coded import CODED_POOLS, create_coded_pool
 
 OSDS = 3  # Those that faults hit. One more holds the bystanders' pool, and nothing else.
+SECURE_OSD = 1  # It insists on secure mode, so a write that is resent to or from it changes mode.
 BYSTANDERS_POOL, NEIGHBOURS_POOL = "bystanders", "neighbours"
 TICKET_LIFE_S = 60
 SETTINGS = {
@@ -23,6 +25,7 @@ class Cluster:
         lab.disturb_cluster()
         for name, value in SETTINGS.items():
             self.command("config set", who="global", name=name, value=str(value))
+        self.command("config set", who=f"osd.{SECURE_OSD}", name="ms_service_mode", value="secure")
         for index in range(OSDS):
             self.command("osd crush set", id=index, weight=1.0, args=["root=default", "host=shared"])
         self.command("osd crush set", id=OSDS, weight=1.0, args=["root=apart", "host=own"])
@@ -31,6 +34,8 @@ class Cluster:
             self.command("osd crush rule create-replicated", name=pool, root=root, type="host")
             self.command("osd pool create", pool=pool, pg_num=1, pool_type="replicated", rule=pool, size=1)
             self.command("osd pool application enable", pool=pool, app="rbd")
+        for pool in CODED_POOLS:
+            create_coded_pool(lab, pool)
 
     def command(self, prefix, manager=False, **arguments):
         """Asks the monitor or the manager, without the time that `ceph` takes to start."""
@@ -48,9 +53,15 @@ class Cluster:
         (found,) = (each for each in self.command("osd dump")["pools"] if each["pool_name"] == pool)
         return "full_quota" in found["flags_names"]
 
-    def acting(self, name):
-        """The OSDs of an object in the gateways' pool, the primary first."""
-        return [osd for osd in self.command("osd map", pool=self.lab.pool, object=name)["acting"] if osd >= 0]
+    def primary(self, pool, name):
+        """The OSD that takes an object's requests, or -1."""
+        return self.command("osd map", pool=pool, object=name)["acting_primary"]
+
+    def direct_modes(self, index):
+        """Of the direct path's connections to an OSD. No other client announces two addresses."""
+        listed = self.lab.ceph_json("tell", f"osd.{index}", "messenger", "dump", "client")["messenger"]["connections"]
+        direct = [each["async_connection"] for each in listed if len(each["addrvec"]) == 2]
+        return {each["protocol"]["v2"]["con_mode"] for each in direct}
 
     def blocklist(self):
         return {entry["addr"] for entry in self.command("osd blocklist ls")}

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 
+from support.coded import CODED_POOLS
 from support.direct import MIB, connections_to_ceph, direct_ports
 from support.nvme import Controller
 
@@ -76,9 +77,10 @@ def mon_restart(chaos, random):
 
 
 def pg_num(chaos, random):
-    count = random.choice([8, 12, 16, 24, 32])
-    chaos.lab.ceph("osd", "pool", "set", chaos.lab.pool, "pg_num", count)
-    yield f"pg_num {count}"
+    count, coded = random.choice([8, 12, 16, 24, 32]), random.choice(CODED_POOLS)
+    chaos.cluster.set_pool(chaos.lab.pool, "pg_num", count)
+    chaos.cluster.set_pool(coded, "pg_num", count // 4)
+    yield f"pg_num {count}, and {count // 4} in pool {coded}"
 
 
 def socket_failures(chaos, random):
@@ -147,7 +149,7 @@ def _overrun_pg_logs(chaos, region, osd):
     """It takes thousands of writes to a PG, unless its log is cut short meanwhile."""
     for name, value in SHORT_PG_LOG.items():
         chaos.cluster.command("config set", who=f"osd.{osd}", name=name, value=str(value))
-    with chaos.lab.rados.open_ioctx(chaos.lab.pool) as neighbour:
+    with chaos.lab.rados.open_ioctx(chaos.data_pool(region)) as neighbour:
         for _, name in itertools.product(range(6), chaos.objects(region)):
             neighbour.set_locator_key(name)
             for write in [neighbour.aio_write(f"neighbour{number}", b"x") for number in range(8)]:

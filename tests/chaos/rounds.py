@@ -9,12 +9,16 @@ import time
 from dataclasses import dataclass
 
 import grpc
+import rbd
+from support.coded import CODED_POOLS, OPTIMIZED_POOL
+from support.direct import assert_object_map_is_right
 from support.lab import MIB
 from support.spdk import SpdkError
 from support.waiting import wait_for
 
 from .checker import BLOCK, OBJECT_BLOCKS, Region
-from .cluster import OSDS, Cluster
+from .clones import CloneUser, make_golden
+from .cluster import OSDS, SECURE_OSD, Cluster
 from .faults import FAULTS
 from .fences import FenceCheck
 from .hosts import Host, Totals, read_command
@@ -25,6 +29,9 @@ from .workloads import Owner, ReservingSuccession, Sharer, Succession
 
 SHAPE = {"gateways": 3, "osds": OSDS + 1, "store": "bluestore", "config": KEY_CONFIG}
 WORKLOADS = ("owners", "sharers", "deaths", "reservations")
+# The checked images. Those that are named after an erasure-coded pool have their data in it.
+IMAGES = ("unlocked", "clone", "plain", *CODED_POOLS, "reserved")
+SHARED_IMAGES = ("clone", "plain", OPTIMIZED_POOL)
 OWNERS_PER_IMAGE = 2
 SHARERS = 3
 IMAGE_BYTES = 32 * MIB
@@ -51,7 +58,7 @@ class Chaos:
         self._add_gateway = add_gateway or (lambda: lab.add_gateway(KEY_CONFIG))
         self.newcomer = None
         self.totals = Totals()
-        self.io_counts = collections.Counter()  # By data path.
+        self.io_counts = collections.defaultdict(collections.Counter)  # By volume, and by data path.
         self._last_counts = {}
         self._delays = []  # What made this round long.
         self.cluster = Cluster(lab)
@@ -62,7 +69,9 @@ class Chaos:
         self.regions = list(dict.fromkeys(each.region for each in self.workloads))
         # What the faults on one flow or one namespace aim at.
         self.contested = [each for each in self.regions if self._is_shared(each)] or self.regions
-        self._threads = [*self.workloads, *self.tenants.bystanders]
+        golden = make_golden(lab, seed)
+        self.clone_users = {gateway: CloneUser(self, golden, gateway) for gateway in lab.gateways}
+        self._threads = [*self.workloads, *self.tenants.bystanders, *self.clone_users.values()]
         for thread in self._threads:
             lab.cleanups.callback(thread.ending.set)
             thread.start()
@@ -77,9 +86,10 @@ class Chaos:
         lab.rbd("create", size, "parent")
         lab.rbd("snap", "create", "parent@base")
         lab.rbd("clone", "--rbd-default-clone-format=2", "parent@base", "clone")
+        for name in IMAGES[2:]:
+            rbd.RBD().create(lab.ioctx, name, IMAGE_BYTES, data_pool=name if name in CODED_POOLS else None)
         nqn = lab.subsystem()
-        images = ["unlocked", "clone", None, None, None, None]
-        return [lab.export(IMAGE_BYTES, image=image, nqn=nqn, block_size=BLOCK) for image in images]
+        return [lab.export(image=image, nqn=nqn, block_size=BLOCK) for image in IMAGES]
 
     def _new_host(self, name):
         return Host(name, self.exports[0], self.totals)
@@ -89,7 +99,7 @@ class Chaos:
 
     def _make_workloads(self, names):
         *unreserved, reserved = (export.nsid for export in self.exports)
-        shared = [Region(nsid, OWNERS_PER_IMAGE, 8) for nsid in unreserved[1:3]]  # The clone, and a plain image.
+        shared = [Region(each.nsid, OWNERS_PER_IMAGE, 8) for each in self.exports if each.image in SHARED_IMAGES]
         if "owners" in names:
             for nsid in unreserved:
                 yield from (Owner(self.host, Region(nsid, index, 64), self.seed) for index in range(OWNERS_PER_IMAGE))
@@ -131,6 +141,10 @@ class Chaos:
         path, *_ = self.wait(lambda: self.host.optimized(region.nsid), f"a path to namespace {region.nsid}")
         return self.lab.gateways[self.host.paths.index(path)]
 
+    def data_pool(self, region):
+        image = self.export_of(region).image
+        return image if image in CODED_POOLS else self.lab.pool
+
     def objects(self, region):
         with self.lab.image(self.export_of(region).image, read_only=True) as image:
             return [f"{image.block_name_prefix()}.{region.blocks[end] // OBJECT_BLOCKS:016x}" for end in (0, -1)]
@@ -138,7 +152,11 @@ class Chaos:
     def primary(self, region, choices):
         """Of one of the region's objects."""
         name = choices.choice(self.objects(region))
-        return self.wait(lambda: self.cluster.acting(name), f"a primary for {name}")[0]
+
+        def found():
+            return [osd] if (osd := self.cluster.primary(self.data_pool(region), name)) >= 0 else []
+
+        return self.wait(found, f"a primary for {name}")[0]
 
     def _check(self):
         """Returns the time up to which every region is checked."""
@@ -231,13 +249,18 @@ class Chaos:
 
     def _count_io(self):
         """A restart loses a target's counters, so this is a sample: what they gained between two rounds."""
+        volumes = [(export.image, export) for export in self.exports]
+        volumes += [(user.name, user.export) for user in self.clone_users.values()]
         for gateway in self.lab.gateways:
             pid = gateway.target_pid
             with contextlib.suppress(grpc.RpcError):
-                for each in gateway.raw.list_data_paths(subsystem_nqn=self.exports[0].nqn).namespaces:
+                listed = gateway.raw.list_data_paths().namespaces
+                for (name, export), each in itertools.product(volumes, listed):
+                    if (each.subsystem_nqn, each.nsid) != (export.nqn, export.nsid):
+                        continue
                     for path, count in (("direct", each.direct_ios), ("librbd", each.librbd_ios)):
-                        key = pid, each.nsid, path
-                        self.io_counts[path] += max(0, count - self._last_counts.get(key, 0))
+                        key = pid, export.uuid, path
+                        self.io_counts[name][path] += max(0, count - self._last_counts.get(key, 0))
                         self._last_counts[key] = count
 
     def _judge(self, played):
@@ -275,6 +298,8 @@ class Chaos:
         for region in self.regions:
             region.nothing_is_on_its_way(given_up_before=started)
         self._count_io()
+        for user in self.clone_users.values():
+            user.tend()
         self.totals.add("rounds")
         longest_s = max(workload.longest_step_s for workload in self.workloads)
         print(f"; longest wait {longest_s:.1f} s, verified after {time.monotonic() - started:.0f} s", end="")
@@ -282,9 +307,28 @@ class Chaos:
             print(f" ({', '.join(self._delays)})", end="")
         self._judge(f"round {number} ({fault})")
 
+    def finish(self):
+        """Ends the I/O, which leaves the images' locks free for Ceph's tools."""
+        for thread in self._threads:
+            thread.ending.set()
+        for thread in self._threads:
+            thread.join()
+        self._check()
+        for user in self.clone_users.values():
+            user.retire()
+        for image in IMAGES[1:]:
+            assert_object_map_is_right(self.lab, image)
+
     @property
-    def direct_share(self):
-        return self.io_counts["direct"] / max(1, self.io_counts.total())
+    def direct_shares(self):
+        return {name: each["direct"] / each.total() for name, each in self.io_counts.items() if each.total()}
+
+    def assert_io_was_direct(self):
+        # The one has no direct writes, and the other's few writes seldom earn a grant.
+        shares = {name: share for name, share in self.direct_shares.items() if name not in ("unlocked", "reserved")}
+        assert min(shares.values(), default=1) > 0.5, f"most I/O should have taken the direct path: {shares}"
+        modes = self.cluster.direct_modes(SECURE_OSD)
+        assert modes == {"secure"}, f"the direct connections to osd.{SECURE_OSD} should be secure: {modes}"
 
 
 def schedule(seed, faults):

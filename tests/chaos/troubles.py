@@ -139,6 +139,18 @@ def luks_opens(chaos, random, aim, steady):
 
 
 @contextlib.contextmanager
+def flatten(chaos, random, aim, steady):
+    user = chaos.clone_users[aim]
+    image = random.choice([user.leaf, user.middle])
+    image.remove_origin()  # So the ancestors' objects go as the flatten ends.
+    with ThreadPoolExecutor() as pool:
+        flattened = pool.submit(user.flatten, image)
+        yield f"{image.name} is flattened under its host on {aim}"
+    flattened.result()
+    chaos.totals.add("flattens")
+
+
+@contextlib.contextmanager
 def new_gateway(chaos, random, aim, steady):
     """It listens for every subsystem, but no host learns of it. It is then removed as the docs say."""
     newcomer, tenants = chaos.start_newcomer(), chaos.tenants
@@ -198,7 +210,7 @@ def _together(trouble, companion, chaos, random):
 
 def no_monitors_or_roster(chaos, random):
     """As when one machine holds both."""
-    osd = chaos.cluster.acting(ROSTER_OBJECT)[0]
+    osd = chaos.cluster.primary(chaos.lab.pool, ROSTER_OBJECT)
     chaos.round.outlasts_waits = True
     with no_monitors(chaos, random, None, None):
         chaos.lab.osd(osd, "pause")
@@ -206,7 +218,7 @@ def no_monitors_or_roster(chaos, random):
         chaos.lab.osd(osd, "resume")
 
 
-_TROUBLES = (full_pool, inactive_pg, slow_link, no_monitors, connection_storm, throttled_hog, luks_opens, new_gateway)
+_TROUBLES = (full_pool, inactive_pg, slow_link, no_monitors, connection_storm, throttled_hog, luks_opens, flatten, new_gateway)
 _COMPANIONS = {"": None, "+restart": _restart, "+drain": _drain, "+kill": _kill}
 TROUBLES = {
     trouble.__name__.replace("_", "-") + suffix: functools.partial(_together, trouble, companion)
