@@ -6,7 +6,16 @@ import uuid
 
 import pytest
 import rbd
-from support.direct import BLOCK, KIB, MIB, OBJECT, Disk, assert_object_map_is_right, assert_stays_on_librbd, create_image
+from support.direct import (
+    BLOCK,
+    KIB,
+    MIB,
+    OBJECT,
+    Disk,
+    assert_object_map_is_right,
+    assert_stays_on_librbd,
+    create_image,
+)
 from support.nvme import Status
 from support.waiting import wait_for
 

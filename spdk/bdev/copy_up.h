@@ -16,5 +16,5 @@ uint64_t copy_up_bytes(const struct rbd_bdev *rbd, const struct rbd_request *req
 /* The `copy_up_at` for a request that is about to go to librbd. */
 uint64_t copy_up_next(const struct rbd_bdev *rbd, const struct rbd_request *request);
 
-/* For each of librbd's answers. */
+/* For each answer of either engine. */
 void copy_up_note_answer(struct rbd_bdev *rbd, const struct rbd_request *request);

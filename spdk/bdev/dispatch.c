@@ -6,9 +6,11 @@
 #include "bdev/footprint.h"
 #include "bdev/room.h"
 #include "rbd/engine.h"
+#include "rbd/flattens.h"
 #include "rbd/latest_map.h"
+#include "rbd/promotion.h"
 
-/* EROFS has other causes than the lock, such as a demoted mirror, which no number of attempts would cure. */
+/* EROFS has other causes than the lock, such as a demoted journal, which no number of attempts would cure. */
 #define MAX_LOCK_ATTEMPTS 100
 
 static void send_to_librbd(struct rbd_io *io);
@@ -56,9 +58,11 @@ static void librbd_answered(struct rbd_request *request)
     copy_up_note_answer(io->lane->rbd, request);
     if (spdk_unlikely(request->copy_up_at != NO_COPY_UP) && request->result == 0)
         return send_to_librbd(io);
-    if (direct && spdk_unlikely(request->result == -EROFS) && io->lock_attempts++ < MAX_LOCK_ATTEMPTS) {
+    if (spdk_unlikely(request->result == -EROFS) && io->lock_attempts++ < MAX_LOCK_ATTEMPTS) {
         request->done = resume_after_wait;
-        if (direct_await_lock(direct, request))
+        if (io->lane->rbd->image.is_secondary)
+            return promotion_look(&io->lane->rbd->image, request);
+        if (direct && direct_await_lock(direct, request))
             return;
     }
     request->done = librbd_done;
@@ -86,15 +90,35 @@ static void submit_to_librbd(struct rbd_io *io)
     LIBRBD_ENGINE.submit(&rbd->image, request);
 }
 
+/* After a wait with a share. Returns false if it has ended the command instead. */
+static bool may_resume(struct rbd_io *io)
+{
+    int hindered = io->request.result ?: hindrance(io);
+
+    if (hindered) {
+        footprint_return(io);
+        io->dispatched(io, hindered);
+    }
+    return !hindered;
+}
+
+static void resume_after_look(struct rbd_request *request)
+{
+    if (may_resume(io_of(request)))
+        submit_to_librbd(io_of(request));
+}
+
+static void use_share(struct rbd_io *io)
+{
+    io->request.done = resume_after_look;
+    if (!flattens_look_first(&io->lane->rbd->image, &io->request))
+        submit_to_librbd(io);
+}
+
 static void resume_with_share(struct rbd_request *request)
 {
-    struct rbd_io *io = io_of(request);
-    int hindered = request->result ?: hindrance(io);
-
-    if (!hindered)
-        return submit_to_librbd(io);
-    footprint_return(io);
-    io->dispatched(io, hindered);
+    if (may_resume(io_of(request)))
+        use_share(io_of(request));
 }
 
 static void send_to_librbd(struct rbd_io *io)
@@ -109,7 +133,7 @@ static void send_to_librbd(struct rbd_io *io)
     request->result = 0;
     request->done = resume_with_share;
     if (footprint_take(io))
-        submit_to_librbd(io);
+        use_share(io);
 }
 
 static void fall_back(struct rbd_io *io, enum reason reason)
@@ -136,6 +160,8 @@ static void direct_answered(struct rbd_request *request)
     if (spdk_unlikely(request->declined))
         return fall_back(io, request->declined);
     counter_add(&io->lane->counters.direct_ios, 1);
+    if (io->lane->rbd->image.is_clone)
+        copy_up_note_answer(io->lane->rbd, request);
     io->dispatched(io, request->result);
 }
 
@@ -144,6 +170,7 @@ void dispatch(struct rbd_io *io, void (*done)(struct rbd_io *io, int result))
     lane_note_sent(io);
     io->dispatched = done;
     io->request.done = direct_answered;
+    io->request.copy_up_at = NO_COPY_UP;
     enum reason declined =
         io->lane->direct ? DIRECT_ENGINE.submit(io->lane->direct, &io->request) : REASON_IMAGE_EXCLUDED;
     if (declined)

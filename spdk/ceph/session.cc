@@ -1,6 +1,7 @@
 // With its parts, all that the target takes from Ceph's internal headers. It is one unit because those compile slowly.
 #include "maps.h" // first, for its pragma
 
+#include "ancestors.h"
 #include "flatten.h"
 #include "stalls.h"
 

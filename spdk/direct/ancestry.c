@@ -66,7 +66,7 @@ static struct ancestor *add_ancestor(const struct ceph_session *session, const s
         .generation = *generation,
         .session = session,
     };
-    ancestor->objects.namespace_length = strlen(strcpy(ancestor->objects.namespace, generation->namespace));
+    ancestor->objects.namespace_length = strlen(strcpy(ancestor->objects.namespace, generation->namespace_name));
     ancestor->objects.prefix_length = strlen(strcpy(ancestor->objects.prefix, facts->prefix));
     if (parent)
         parent->references++;
@@ -103,7 +103,8 @@ static bool hold(struct ancestry *ancestry, struct ancestor *ancestor)
 {
     struct held_ancestor *held;
 
-    SLIST_FOREACH (held, ancestry, entry) {
+    SLIST_FOREACH(held, ancestry, entry)
+    {
         if (held->ancestor == ancestor)
             break;
     }

@@ -1,6 +1,6 @@
 /*
- * The snapshots that clones inherit from. What one holds never changes, so all clones of it share one record. A snapshot
- * whose own parent changes, by a flatten, gets a new record.
+ * The snapshots that clones inherit from. What one holds never changes, so all clones of it share one record. A
+ * snapshot whose own parent changes, by a flatten, gets a new record.
  */
 #pragma once
 

@@ -48,8 +48,8 @@ bool cache_create(uint64_t bytes)
 
     if (buckets == 0)
         return true;
-    void *memory = mmap(NULL, buckets * bucket_bytes, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void *memory =
+        mmap(NULL, buckets * bucket_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED)
         return false;
     /* A fault for each page would cost more than filling it. A core dump is no place for users' data. */
@@ -92,7 +92,7 @@ static bool begin_use(struct slot *slot, unsigned use)
     unsigned before = atomic_fetch_add(&slot->users, 1);
 
     if (use == READING ? before < WRITING
-                 : before == 0 && atomic_compare_exchange_strong(&slot->users, &(unsigned){1}, WRITING))
+                       : before == 0 && atomic_compare_exchange_strong(&slot->users, &(unsigned){1}, WRITING))
         return true;
     slot->users--;
     return false;

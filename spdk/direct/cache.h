@@ -14,7 +14,8 @@ struct cache_counts {
     uint64_t capacity_bytes, used_bytes, hit_bytes, missed_bytes;
 };
 
-/* Once, before all else; without it there is no cache. Memory is taken as it fills. False if there is none to be had. */
+/* Once, before all else; without it there is no cache. Memory is taken as it fills. False if there is none to be had.
+ */
 bool cache_create(uint64_t bytes);
 bool cache_exists(void);
 

@@ -211,7 +211,8 @@ static enum reason objection(const struct direct_image *direct, const struct dir
         return REASON_NONE;
     if (!grant)
         return direct->published.grant_failed ? REASON_GRANT_FAILED : REASON_NO_GRANT;
-    bool dirty = object_state(grant->objects, first) == OBJECT_DIRTY && object_state(grant->objects, last) == OBJECT_DIRTY;
+    bool dirty =
+        object_state(grant->objects, first) == OBJECT_DIRTY && object_state(grant->objects, last) == OBJECT_DIRTY;
     return dirty ? REASON_NONE : REASON_FIRST_WRITE;
 }
 

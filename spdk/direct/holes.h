@@ -13,7 +13,7 @@ struct hole {
     struct ancestor *ancestor;
     uint64_t object;
     void (*checked)(struct hole *hole); /* if it is one, the ancestor's table says so by then */
-    struct mailbox *home; /* where `checked` is called */
+    struct mailbox *home;               /* where `checked` is called */
 
     struct letter letter;
     STAILQ_ENTRY(hole) entry;

@@ -58,8 +58,8 @@ struct direct_signals {
 /* lock.c's, which its jobs share with librados's thread. */
 struct direct_lock {
     struct header_listener listener;
-    rbd_image_t handle;        /* that last took it by hand; for the keeper's jobs */
-    uint64_t next_takeover_ms; /* for those too */
+    rbd_image_t handle;               /* that last took it by hand; for the keeper's jobs */
+    uint64_t next_takeover_ms;        /* for those too */
     _Atomic uint64_t next_unasked_ms; /* when we may take a free lock that no write has asked for */
     bool exclusive, read_only;
     atomic_bool by_hand; /* librbd no longer takes or gives up the lock by itself */

@@ -82,8 +82,12 @@ static enum reason fetch(struct inherited_read *read, const struct source *sourc
     read->ancestor = source->ancestor;
     if (cache_exists() && follow_another(read, fetching))
         return REASON_NONE;
-    read->osd.call = (struct osd_call){&source->ancestor->objects, source->object, OSD_READS, 1,
-                                       {{OSD_OP_READ, source->offset, source->length}}, data};
+    read->osd.call = (struct osd_call){&source->ancestor->objects,
+                                       source->object,
+                                       OSD_READS,
+                                       1,
+                                       {{OSD_OP_READ, source->offset, source->length}},
+                                       data};
     read->osd.done = fetched;
     enum reason declined = osd_submit(read->lane->sender, &read->osd);
     if (!declined) {

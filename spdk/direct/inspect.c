@@ -80,7 +80,8 @@ static const char *features_obstacle(const struct direct_image *direct, struct d
 
     if (exit_if_fenced(rbd_get_features(image->handle, &features)) < 0 ||
         rbd_get_op_features(image->handle, &operations) < 0 || rbd_get_stripe_count(image->handle, &stripe_count) < 0 ||
-        rbd_get_overlap(image->handle, &found->inheritance.overlap) < 0 || rbd_get_size(image->handle, &found->size_bytes) < 0)
+        rbd_get_overlap(image->handle, &found->inheritance.overlap) < 0 ||
+        rbd_get_size(image->handle, &found->size_bytes) < 0)
         return UNREADABLE;
     if (!(features & RBD_FEATURE_EXCLUSIVE_LOCK))
         found->write_obstacle = "writes take librbd: the image lacks the exclusive-lock feature";

@@ -39,7 +39,8 @@ static void replace(struct object_table *table, uint64_t object, unsigned from, 
 
     do {
         state = old >> shift & 3;
-    } while (state != to && from & 1u << state && !atomic_compare_exchange_weak(word, &old, old ^ (state ^ to) << shift));
+    } while (state != to && from & 1u << state &&
+             !atomic_compare_exchange_weak(word, &old, old ^ (state ^ to) << shift));
 }
 
 void object_table_set(struct object_table *table, uint64_t object, enum object_state state)

@@ -34,7 +34,7 @@ struct generation generation_at_head(rados_ioctx_t pool, const char *image_id)
 {
     struct generation head = {rados_ioctx_get_id(pool), .snapshot = HEAD_OF_IMAGE};
 
-    rados_ioctx_get_namespace(pool, head.namespace, sizeof(head.namespace));
+    rados_ioctx_get_namespace(pool, head.namespace_name, sizeof(head.namespace_name));
     snprintf(head.id, sizeof(head.id), "%s", image_id);
     return head;
 }
@@ -42,7 +42,7 @@ struct generation generation_at_head(rados_ioctx_t pool, const char *image_id)
 bool generations_are_equal(const struct generation *one, const struct generation *other)
 {
     return one->pool == other->pool && one->snapshot == other->snapshot && strcmp(one->id, other->id) == 0 &&
-           strcmp(one->namespace, other->namespace) == 0;
+           strcmp(one->namespace_name, other->namespace_name) == 0;
 }
 
 void generation_name_object_map(const struct generation *generation, char name[OBJECT_MAP_NAME_BYTES])
@@ -58,7 +58,7 @@ int generation_open_pool(rados_t rados, const struct generation *generation, rad
     int rc = rados_ioctx_create2(rados, generation->pool, pool);
 
     if (rc == 0)
-        rados_ioctx_set_namespace(*pool, generation->namespace);
+        rados_ioctx_set_namespace(*pool, generation->namespace_name);
     return rc;
 }
 
@@ -79,7 +79,7 @@ static void decode_parentage(struct reader *answers, struct generation_facts *fa
     facts->overlap = get_u8(&answers[OVERLAP]) ? get_u64(&answers[OVERLAP]) : 0;
     get_bytes(&answers[PARENT], VERSION_BYTES);
     facts->parent.pool = get_u64(&answers[PARENT]);
-    get_name(&answers[PARENT], facts->parent.namespace);
+    get_name(&answers[PARENT], facts->parent.namespace_name);
     get_name(&answers[PARENT], facts->parent.id);
     facts->parent.snapshot = get_u64(&answers[PARENT]);
 }

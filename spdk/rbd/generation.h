@@ -2,18 +2,12 @@
 #pragma once
 
 #include <rados/librados.h>
-#include <stdbool.h>
+
+#include "ceph/lines.h"
 
 #define HEAD_OF_IMAGE ((uint64_t)-2)
-#define GENERATION_NAME_BYTES 256
 #define OBJECT_MAP_NAME_BYTES (GENERATION_NAME_BYTES + 64)
 #define MAX_ANCESTORS 1024
-
-struct generation {
-    int64_t pool;
-    char namespace[GENERATION_NAME_BYTES], id[GENERATION_NAME_BYTES];
-    uint64_t snapshot;
-};
 
 struct generation_facts {
     int64_t data_pool;

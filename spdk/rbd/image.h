@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 
 #include "rbd/client.h"
+#include "rbd/request.h"
 #include "util/job.h"
 
 #define POOL_BY_NAME UINT64_MAX
@@ -53,7 +54,16 @@ struct rbd_image {
     _Atomic uint64_t size_bytes;
     pthread_mutex_t size_lock; /* for the jobs that read it, so that the latest size is stored last */
     atomic_bool gone, locked_for_good;
+    atomic_bool is_secondary; /* a mirror that is not the primary, as far as librbd has heard */
     atomic_uint users;
+
+    /* flattens.c's. Reactors read the atomics, and the rest is the app thread's. */
+    struct {
+        atomic_bool is_long;
+        _Atomic uint64_t trusted_until_ms;
+        struct rbd_request_queue waiting;
+        struct job job;
+    } line;
 
     /* App thread. */
     char error[256]; /* why it is gone */

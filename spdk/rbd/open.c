@@ -2,6 +2,7 @@
 
 #include "msgr/wire.h"
 #include "rbd/fenced.h"
+#include "rbd/flattens.h"
 #include "rbd/presence.h"
 #include "rbd/unlock.h"
 #include "rbd/watch.h"
@@ -56,16 +57,15 @@ static int check_caches(struct rbd_image *image, struct job *job)
 
 static int read_layout(struct rbd_image *image)
 {
-    uint64_t size, overlap;
+    uint64_t overlap;
     uint8_t old_format;
     int rc;
 
-    if ((rc = rbd_get_old_format(image->handle, &old_format)) < 0 || (rc = rbd_get_size(image->handle, &size)) < 0 ||
+    if ((rc = rbd_get_old_format(image->handle, &old_format)) < 0 ||
         (rc = rbd_get_stripe_unit(image->handle, &image->stripe_unit)) < 0 ||
         (rc = rbd_get_overlap(image->handle, &overlap)) < 0)
         return rc;
     image->is_clone = overlap > 0;
-    image->size_bytes = size;
     if (old_format)
         snprintf(image->header_object, sizeof(image->header_object), "%s.rbd", image->spec.rbd_name);
     else if ((rc = rbd_get_id(image->handle, image->id, sizeof(image->id))) == 0)
@@ -89,6 +89,8 @@ static int prepare(struct rbd_image *image, struct lineage *lineage, struct job 
         return job_fail(job, rc, "Cannot unlock image %s with the given formats and passphrases", name);
     if ((rc = rbd_update_watch(image->handle, &image->update_watch, on_update, image)) < 0)
         return job_fail(job, rc, "Cannot watch image %s", name);
+    if ((rc = rbd_image_read_size(image, job)) < 0)
+        return rc;
     if ((rc = read_layout(image)) < 0)
         return job_fail(job, rc, "Cannot read the layout of image %s", name);
     if ((rc = header_watch_create(image)) < 0 || (rc = presence_create(image, lineage)) < 0)
@@ -114,7 +116,7 @@ static void find_id(struct rbd_image *image)
         memcpy(image->id, id, length);
 }
 
-static int open_librbd_handle(const struct rbd_image *image, bool full_try, rbd_image_t *handle)
+static int open_librbd_handle(struct rbd_image *image, bool full_try, rbd_image_t *handle)
 {
     rados_ioctx_t pool;
     int rc = rados_ioctx_create2(image->client->rados, rados_ioctx_get_id(image->pool), &pool);
@@ -130,6 +132,8 @@ static int open_librbd_handle(const struct rbd_image *image, bool full_try, rbd_
     else
         rc = rbd_open(pool, image->spec.rbd_name, handle, NULL);
     rados_ioctx_destroy(pool); /* librbd has made its own copy */
+    if (rc == 0)
+        flattens_prepare(image, *handle);
     return rc;
 }
 
@@ -205,12 +209,15 @@ int rbd_image_open(struct rbd_image *image, struct job *job)
 
 int rbd_image_read_size(struct rbd_image *image, struct job *job)
 {
-    uint64_t size;
+    uint64_t size, features;
 
     pthread_mutex_lock(&image->size_lock);
-    int rc = exit_if_fenced(rbd_get_size(image->handle, &size));
-    if (rc == 0)
+    int rc = exit_if_fenced(rbd_get_size(image->handle, &size) ?: rbd_get_features(image->handle, &features));
+    if (rc == 0) {
         image->size_bytes = size;
+        image->is_secondary = features & RBD_FEATURE_NON_PRIMARY;
+        flattens_prepare(image, image->io_handle); /* the end of a migration, or a rollback, opens the ancestors anew */
+    }
     pthread_mutex_unlock(&image->size_lock);
     if (rc < 0)
         return job_fail(job, rc, "Cannot read the header of image %s/%s", image->spec.pool_name, image->spec.rbd_name);

@@ -41,11 +41,6 @@ static void end_job(struct job *job)
     free(call);
 }
 
-static void start_job(struct letter *letter)
-{
-    job_start(SPDK_CONTAINEROF(letter, struct job, letter));
-}
-
 void rbd_request_run_job(struct rbd_image *image, struct rbd_request *request,
                          int (*run)(struct rbd_image *image, struct rbd_request *request))
 {
@@ -55,7 +50,6 @@ void rbd_request_run_job(struct rbd_image *image, struct rbd_request *request,
         request->result = -ENOMEM;
         return rbd_request_send_home(request);
     }
-    *call =
-        (struct request_job){{run_job, end_job, image->client->cpus, .letter.deliver = start_job}, image, request, run};
-    post_to_app_thread(&call->job.letter);
+    *call = (struct request_job){{run_job, end_job, image->client->cpus}, image, request, run};
+    job_post(&call->job);
 }

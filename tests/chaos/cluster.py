@@ -2,8 +2,8 @@
 
 import json
 
-from support.commands import ask_admin_socket, lab_command
 from support.coded import CODED_POOLS, create_coded_pool
+from support.commands import ask_admin_socket, lab_command
 
 OSDS = 3  # Those that faults hit. One more holds the bystanders' pool, and nothing else.
 SECURE_OSD = 1  # It insists on secure mode, so a write that is resent to or from it changes mode.

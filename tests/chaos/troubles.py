@@ -218,7 +218,17 @@ def no_monitors_or_roster(chaos, random):
         chaos.lab.osd(osd, "resume")
 
 
-_TROUBLES = (full_pool, inactive_pg, slow_link, no_monitors, connection_storm, throttled_hog, luks_opens, flatten, new_gateway)
+_TROUBLES = (
+    full_pool,
+    inactive_pg,
+    slow_link,
+    no_monitors,
+    connection_storm,
+    throttled_hog,
+    luks_opens,
+    flatten,
+    new_gateway,
+)
 _COMPANIONS = {"": None, "+restart": _restart, "+drain": _drain, "+kill": _kill}
 TROUBLES = {
     trouble.__name__.replace("_", "-") + suffix: functools.partial(_together, trouble, companion)

@@ -25,7 +25,9 @@ def differences(found, expected):
         block = found[at : at + BLOCK]
         return None if block == expected[at : at + BLOCK] else "other data" if any(block) else "zeros"
 
-    runs = [(kind, list(run)) for kind, run in itertools.groupby(range(0, max(len(found), len(expected)), BLOCK), verdict)]
+    runs = [
+        (kind, list(run)) for kind, run in itertools.groupby(range(0, max(len(found), len(expected)), BLOCK), verdict)
+    ]
     return [f"{kind} in {run[0]:#x}-{run[-1] + BLOCK:#x}" for kind, run in runs if kind]
 
 

@@ -1,0 +1,34 @@
+"""A clone whose parent is flattened while it is exported, after which the grandparent's snapshot goes."""
+
+import random
+
+import pytest
+from support.direct import BLOCK, OBJECT, Disk
+from support.modelled import Layout, ModelledImage
+
+SIZE = 6 * OBJECT
+
+
+@pytest.mark.parametrize(
+    "direct", [pytest.param(each, marks=pytest.mark.lab(config={"spdk.direct_path": each})) for each in (True, False)]
+)
+def test_reads_and_copy_ups_find_the_parents_data_and_zeros(lab, direct):
+    """The flatten makes no objects for the zeros, which hide older data."""
+    oldest = ModelledImage(lab, "oldest", Layout(), SIZE)
+    oldest.write(0, random.Random(0).randbytes(SIZE))
+    grandparent = ModelledImage(lab, "grandparent", Layout(), parent=oldest)
+    grandparent.write(OBJECT, bytes(2 * OBJECT) + random.Random(1).randbytes(2 * OBJECT))
+    parent = ModelledImage(lab, "parent", Layout(), parent=grandparent)
+    clone = ModelledImage(lab, "clone", Layout(), parent=parent)
+    disk = Disk(lab, clone.name)
+    clone.check_read(0, disk.read(0, BLOCK))
+
+    parent.flatten()
+    parent.remove_origin()
+    grandparent.remove()
+    for offset in (OBJECT, 3 * OBJECT):
+        disk.write(offset, b"n" * BLOCK)
+        clone.data[offset : offset + BLOCK] = b"n" * BLOCK
+    for offset in range(0, SIZE, OBJECT):
+        clone.check_read(offset, disk.read(offset, OBJECT))
+    clone.verify()
