@@ -4,7 +4,7 @@ import random
 
 import pytest
 import rbd
-from support.direct import BLOCK, KIB, MIB, OBJECT, Disk, assert_object_map_is_right, create_image
+from support.direct import BLOCK, KIB, MIB, OBJECT, Disk, assert_object_map_is_right, create_image, lockers
 from support.waiting import wait_for
 
 SIZE = 8 * OBJECT
@@ -39,8 +39,7 @@ def cache(lab):
 
 
 def hold_lock_by_reading(lab, disk):
-    with lab.image(disk.image, read_only=True) as image:
-        wait_for(lambda: disk.read(0, BLOCK) and list(image.list_lockers()), "reads to take the lock", interval_s=0.01)
+    wait_for(lambda: disk.read(0, BLOCK) and lockers(lab, disk.image), "reads to take the lock", interval_s=0.01)
 
 
 def answers_with_osds_paused(lab, disk, offset, length=4 * KIB):
@@ -64,7 +63,8 @@ def test_a_line_through_namespaces_object_sizes_stripes_and_overlaps(lab):
     lab.rbd("resize", "--allow-shrink", "--no-progress", f"--size={5 * OBJECT + 1000}B", "middle")
     lab.rbd("resize", "--no-progress", f"--size={SIZE}B", "middle")
     fill(lab, "middle", 7 * OBJECT, length=KIB)
-    clone(lab, "middle", "top", "--object-size=512K", "--image-feature=layering,exclusive-lock,object-map")
+    unstriped = "--object-size=512K", "--stripe-unit=512K", "--stripe-count=1"
+    clone(lab, "middle", "top", *unstriped, "--image-feature=layering,exclusive-lock,object-map")
     fill(lab, "middle", 0, 3 * OBJECT)  # After the snapshot.
     disk = Disk(lab, "top")
     disk.write(2 * OBJECT, DATA)

@@ -1,7 +1,7 @@
 """What the direct path knows of an image's objects: from the stored object map, and only while that is true."""
 
 import pytest
-from support.direct import BLOCK, KIB, OBJECT, Disk, assert_object_map_is_right, create_image
+from support.direct import BLOCK, KIB, OBJECT, Disk, assert_object_map_is_right, create_image, lockers
 from support.waiting import wait_for
 
 OLD, NEW = b"o" * BLOCK, b"n" * BLOCK
@@ -13,11 +13,6 @@ def changed_objects(lab, name, snapshot):
     with lab.image(name, read_only=True) as image:
         image.diff_iterate(0, image.size(), snapshot, lambda at, _, __: found.add(at // OBJECT), whole_object=True)
     return found
-
-
-def lockers(lab, name):
-    with lab.image(name, read_only=True) as image:
-        return list(image.list_lockers() and image.list_lockers()["lockers"])
 
 
 def test_objects_that_are_dirty_already_go_direct_at_their_first_write(lab):

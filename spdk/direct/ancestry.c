@@ -103,7 +103,7 @@ static bool hold(struct ancestry *ancestry, struct ancestor *ancestor)
 {
     struct held_ancestor *held;
 
-    SLIST_FOREACH(held, ancestry, entry)
+    SLIST_FOREACH(held, &ancestry->held, entry)
     {
         if (held->ancestor == ancestor)
             break;
@@ -113,7 +113,7 @@ static bool hold(struct ancestry *ancestry, struct ancestor *ancestor)
         return held;
     }
     held->ancestor = ancestor;
-    SLIST_INSERT_HEAD(ancestry, held, entry);
+    SLIST_INSERT_HEAD(&ancestry->held, held, entry);
     return true;
 }
 
@@ -124,17 +124,23 @@ void ancestry_read(struct ancestry *ancestry, rados_t rados, struct ceph_session
 
     if (generation_read(rados, image, &facts) < 0 || facts.overlap == 0)
         return;
-    struct ancestor *parent = get_ancestor(rados, session, &facts.parent, 0);
-    if (parent && hold(ancestry, parent))
-        *found = (struct inheritance){parent, facts.overlap};
+    /* The image's lock changes hands only after this, so it does not wait for other images' headers without need. */
+    if (atomic_exchange(&ancestry->is_outdated, false) || !ancestry->parent ||
+        !generations_are_equal(&ancestry->parent->generation, &facts.parent)) {
+        struct ancestor *parent = get_ancestor(rados, session, &facts.parent, 0);
+
+        ancestry->parent = parent && hold(ancestry, parent) ? parent : NULL;
+    }
+    if (ancestry->parent)
+        *found = (struct inheritance){ancestry->parent, facts.overlap};
 }
 
 void ancestry_free(struct ancestry *ancestry)
 {
     struct held_ancestor *held;
 
-    while ((held = SLIST_FIRST(ancestry))) {
-        SLIST_REMOVE_HEAD(ancestry, entry);
+    while ((held = SLIST_FIRST(&ancestry->held))) {
+        SLIST_REMOVE_HEAD(&ancestry->held, entry);
         put_ancestor(held->ancestor);
         free(held);
     }

@@ -29,8 +29,12 @@ struct ancestor {
     LIST_ENTRY(ancestor) entry;
 };
 
-/* The parents that one clone has had while open. Reads may still be using any of them. Starts zeroed. */
-SLIST_HEAD(ancestry, held_ancestor);
+/* A clone's. Starts zeroed. */
+struct ancestry {
+    SLIST_HEAD(, held_ancestor) held; /* the parents that it has had while open: reads may still be using any */
+    struct ancestor *parent;          /* the last that was found */
+    atomic_bool is_outdated;          /* any thread has seen that a snapshot in that one's line is no longer kept */
+};
 
 /* Blocks. Reads the image's line from the headers. Leaves `found` alone if the direct path cannot follow it. */
 void ancestry_read(struct ancestry *ancestry, rados_t rados, struct ceph_session *session,

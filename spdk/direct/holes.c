@@ -18,6 +18,7 @@ static bool is_kept(struct direct_image *direct, const struct ancestor *ancestor
 
     if (generation_read(direct->image->client->rados, &ancestor->generation, &facts) == 0 && facts.is_kept)
         return true;
+    direct->ancestry.is_outdated = true;
     direct_header_changed(direct); /* to have its line read again */
     return false;
 }

@@ -20,6 +20,11 @@ def create_image(lab, name, size=4 * MIB, **options):
     return name
 
 
+def lockers(lab, name):
+    with lab.image(name, read_only=True) as image:
+        return list(image.list_lockers() and image.list_lockers()["lockers"])
+
+
 class Disk:
     """An exported image as a host sees it, addressed in bytes."""
 
