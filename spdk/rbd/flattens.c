@@ -5,7 +5,6 @@
 #include "spdk/util.h"
 
 #include "rbd/generation.h"
-#include "rbd/image.h"
 #include "util/clock.h"
 
 #define TRUST_MS 100

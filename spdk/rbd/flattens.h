@@ -11,7 +11,7 @@
  */
 #pragma once
 
-#include "rbd/request.h"
+#include "rbd/image.h"
 
 /* Blocks briefly. For a handle that has just been opened or refreshed. */
 void flattens_prepare(struct rbd_image *image, void *handle);

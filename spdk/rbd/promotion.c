@@ -3,7 +3,6 @@
 #include "msgr/wire.h"
 #include "rbd/fenced.h"
 #include "rbd/generation.h"
-#include "rbd/image.h"
 
 #define NOTICE_TIMEOUT_MS 5000
 

@@ -1,7 +1,7 @@
 /* Ceph tells nobody when it promotes a mirrored image, so librbd would go on refusing writes to it. */
 #pragma once
 
-#include "rbd/request.h"
+#include "rbd/image.h"
 
 /*
  * On the reactor of a change that librbd has refused. Calls its `done` with -EROFS if the image is still not the

@@ -75,9 +75,3 @@ static inline bool rbd_found_no_room(int result)
 
 /* Any thread. Calls `done` on the request's reactor. */
 void rbd_request_send_home(struct rbd_request *request);
-
-struct rbd_image;
-
-/* On the request's reactor. Has a job make a blocking call, whose return value is the request's result, then `done`. */
-void rbd_request_run_job(struct rbd_image *image, struct rbd_request *request,
-                         int (*run)(struct rbd_image *image, struct rbd_request *request));

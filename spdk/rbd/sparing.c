@@ -4,6 +4,7 @@
 #include "spdk/util.h"
 
 #include "rbd/presence.h"
+#include "rbd/request_job.h"
 
 /* Without an object map, and for a clone, librbd asks about each object. */
 #define SEARCH_BYTES (UINT64_C(1) << 30)
