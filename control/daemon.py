@@ -16,6 +16,7 @@ from control.store.ceph import Threads
 from control.store.stalls import StallWatch
 
 _SIGN_OFF_SEC = 5
+_LAST_EVENTS_SEC = 0.5
 # More than handing over and signing off may take.
 _LONGEST_STOP_SEC = 20
 
@@ -35,7 +36,7 @@ async def run(config: Config) -> None:
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
     async with asyncio.TaskGroup() as tasks:
-        work = (node.bulletin.listen(), node.store.run_commits(), node.serve(), Chores(node).run())
+        work = (node.bulletin.listen(), node.store.run_commits(), node.events.run(), node.serve(), Chores(node).run())
         cluster_callers = ClusterCallers(node, callers)
         watches = (callers.follow_this_machine(), cluster_callers.run(), StallWatch(node.cluster).run())
         running = [tasks.create_task(each) for each in (*work, *watches)]
@@ -46,6 +47,7 @@ async def run(config: Config) -> None:
         # The kernel then ends us and so the target, even if a call to Ceph blocks the event loop.
         signal.alarm(_LONGEST_STOP_SEC)
         await node.hand_over()
+        await node.events.until_stored(_LAST_EVENTS_SEC)
         for task in running:
             task.cancel()
     with contextlib.suppress(TimeoutError):

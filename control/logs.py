@@ -2,6 +2,7 @@
 
 import logging
 import logging.handlers
+from collections import deque
 from pathlib import Path
 
 from control.model.config import LogSection
@@ -11,12 +12,31 @@ LOGGER = logging.getLogger("control")
 _FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 
+class _Recent(logging.Handler):
+    """The latest lines, for a support bundle."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter(_FORMAT))
+        self._lines: deque[str] = deque(maxlen=2000)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record)[:4000])
+
+    def text(self) -> str:
+        return "\n".join(self._lines.copy())
+
+
+RECENT = _Recent()
+
+
 def log_to_stderr() -> None:
     logging.basicConfig(format=_FORMAT)
 
 
 def configure(config: LogSection, gateway_name: str) -> None:
     LOGGER.setLevel(config.log_level)
+    LOGGER.addHandler(RECENT)
     if not config.log_files_enabled:
         return
     path = Path(config.log_directory, f"nvmeof-{gateway_name}", "nvmeof-log")

@@ -3,7 +3,8 @@
 import asyncio
 import errno
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,12 +18,14 @@ from control.api import (
     connections,
     doctor,
     gateway,
+    history,
     hosts,
     listeners,
     namespaces,
     operations,
     statistics,
     subsystems,
+    support,
 )
 from control.api.callers import Callers
 from control.api.proto import gateway_pb2, operations_pb2
@@ -35,7 +38,19 @@ from control.model.errors import GatewayError
 log = logging.getLogger(__name__)
 
 # Importing these is what registers their handlers.
-_HANDLER_MODULES = (connections, doctor, gateway, hosts, listeners, namespaces, operations, statistics, subsystems)
+_HANDLER_MODULES = (
+    connections,
+    doctor,
+    gateway,
+    history,
+    hosts,
+    listeners,
+    namespaces,
+    operations,
+    statistics,
+    subsystems,
+    support,
+)
 # Requests may hold keys, so only these fields are logged.
 _LOGGED_FIELDS = {"subsystem_nqn", "nqn", "nsid", "host_nqn", "rbd_pool_name", "rbd_image_name", "traddr", "trsvcid"}
 _LOGGED_FIELDS |= {"volume", "front_end"}
@@ -49,6 +64,8 @@ class ApiServer:
         size = settings.max_message_length_in_mb << 20
         self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", size)])
         self._changes: set[asyncio.Task[Any]] = set()
+        # Gets each change's method, request, caller and error.
+        self._record: Callable[[str, Any, str, str], None] = lambda *_: None
         address = names.endpoint(str(names.parse_address(settings.addr)), settings.port)
         try:
             if settings.enable_auth:
@@ -60,6 +77,7 @@ class ApiServer:
             raise GatewayError(errno.EADDRINUSE, f"Cannot serve on {address}: {cause}") from None
 
     async def start(self, node: Node) -> None:
+        self._record = partial(history.record_call, node)
         await self.serve((gateway_pb2, operations_pb2), calls.rpc, node)
 
     async def serve(self, modules: Iterable[ModuleType], registry: Registry, node: object) -> None:
@@ -92,6 +110,14 @@ class ApiServer:
                 log.exception("Internal error in %s", method)
                 return GatewayError.internal(error)
 
+        async def change(request: Any, caller: str) -> Any:
+            outcome = await answer(request)
+            error = str(outcome) if isinstance(outcome, GatewayError) else ""
+            fields = {field.name: value for field, value in request.ListFields() if field.name in _LOGGED_FIELDS}
+            log.info("%s", names.without_keys(f"{method} {fields} from {caller}: {repr(error) if error else 'done'}"))
+            self._record(method, request, caller, error)
+            return outcome
+
         async def fail(context: Any, error: GatewayError, code: grpc.StatusCode) -> Any:
             # get_subsystems has no status field, and for set_ana_state a status of 1 means success.
             if method in ("get_subsystems", "set_ana_state"):
@@ -109,13 +135,10 @@ class ApiServer:
                 outcome = await answer(request)
             else:
                 # A change runs to its end even if the client goes away.
-                task = asyncio.create_task(answer(request))
+                task = asyncio.create_task(change(request, _caller(context)))
                 self._changes.add(task)
                 task.add_done_callback(self._changes.discard)
                 outcome = await asyncio.shield(task)
-                fields = {field.name: value for field, value in request.ListFields() if field.name in _LOGGED_FIELDS}
-                result = repr(str(outcome)) if isinstance(outcome, GatewayError) else "done"
-                log.info("%s %s from %s: %s", method, fields, context.peer(), result)
             if isinstance(outcome, GatewayError):
                 return await fail(context, outcome, grpc.StatusCode.INTERNAL)
             return outcome
@@ -126,6 +149,12 @@ class ApiServer:
 def _peer_address(peer: str) -> str:
     """gRPC names a peer by a URI: ipv4:192.0.2.1:49152, or ipv6:%5B2001:db8::1%5D:49152."""
     return unquote(peer).partition(":")[2].rpartition(":")[0]
+
+
+def _caller(context: Any) -> str:
+    """Its address, and with mTLS the name in its certificate."""
+    subjects = context.auth_context().get("x509_common_name", ())
+    return " as ".join((_peer_address(context.peer()), *(each.decode(errors="replace") for each in subjects)))
 
 
 def _credentials(config: Config) -> grpc.ServerCredentials:

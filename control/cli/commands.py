@@ -297,6 +297,13 @@ COMMANDS: dict[str, Command | Action] = {
         Flag("--count -c", "stop after this many samples (default: 1 in a pipe, else never)", type=values.positive),
         choice("--sort -s", "the order (default iops)", "iops throughput latency", default="iops"),
     ], custom=special.lazy("top", "run")),
+    "events": Action("Show the group's history: changes, failovers, fences and target exits", flags=[
+        Flag("--count -c", "how many of the latest (default 50)", type=values.integer(1, 10_000)),
+        switch("--follow -f", "go on to show new ones"),
+    ], custom=special.lazy("history", "run")),
+    "support-bundle": Action("Gather what a bug report needs from every gateway, without secrets",
+                             flags=[Flag("--file -f", "the archive to make (default: one named by the time)")],
+                             custom=special.lazy("bundle", "run")),
     "export": Action("Print the configuration as YAML", custom=special.lazy("document", "export")),
     "apply": Action("Bring the configuration in line with a YAML file", flags=[
         Flag("--file -f", "the file, or - for standard input", required=True),

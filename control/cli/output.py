@@ -1,7 +1,6 @@
 """Where results, warnings and errors go, and in which format."""
 
 import json
-import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -10,14 +9,14 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 
 from control.cli.table import Column, printable, render
+from control.model.names import without_keys
 
 LEVELS = ("debug", "info", "warning", "error", "critical")
-SECRET = re.compile(r"(DHHC-1|NVMeTLSkey-1):[0-9]{2}:[A-Za-z0-9+/=]{20,}:?")
 
 
 def redacted(text: str) -> str:
     """For errors, which quote what was typed: a key given to the wrong flag must not end up in a log."""
-    return printable(SECRET.sub("<key>", text))
+    return printable(without_keys(text))
 
 
 def as_dict(message: Any) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from control.store.blocklist import Blocklist
 from control.store.bulletin import Hint
 from control.store.census import Census
 from control.store.configuration import Store
+from control.store.events import Events
 from control.store.monitor import Registration
 from control.store.pins import Pins
 from control.store.roster import RosterStore
@@ -41,6 +42,7 @@ class Agent:
         blocklist: Blocklist,
         census: Census,
         pins: Pins,
+        events: Events,
         target: RunningTarget,
     ) -> None:
         self._decider = Decider(name, incarnation)
@@ -50,6 +52,7 @@ class Agent:
         self._rosters = rosters
         self._blocklist = blocklist
         self._pins = pins
+        self._events = events
         self._regrouping = Regrouping()
         self._store = store
         self._target = target
@@ -144,8 +147,16 @@ class Agent:
             if await self._rosters.swap(observation.roster, proposal):
                 for fence in proposal.fences:
                     if all(fence.incarnation != earlier.incarnation for earlier in observation.roster.fences):
-                        log.warning("Fencing incarnation %s (Ceph clients %s)", fence.incarnation, fence.clients)
+                        self._note_claim(observation.roster.members[fence.gateway], fence)
             self.wake()
+
+    def _note_claim(self, member: Member, fence: Fence) -> None:
+        if member.incarnation == self._incarnation:
+            why = "it cannot drain a namespace that only a peer can serve to its hosts"
+        else:
+            why = self._decider.failure_of(member)
+        log.warning("Fencing incarnation %s (Ceph clients %s): %s", fence.incarnation, fence.clients, why)
+        self._events.record("fence", f"Fencing {member.name}: {why}")
 
     def _start_slow_calls(self) -> None:
         decider = self._decider

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 import rados
 
-from control.ha import balance, membership, renames, upstream
+from control.ha import balance, chronicle, membership, renames, upstream
 from control.ha.beacon import Beacons
 from control.ha.isolation import is_cut_off
 from control.ha.node import Node
@@ -39,6 +39,7 @@ class Chores:
         self._migrated_version = 0
         self._bindings_pruned = False
         self._balanced: object = None
+        self._refusals = chronicle.RefusalSampler()
 
     async def run(self) -> None:
         settings = self._node.config.gateway
@@ -113,6 +114,9 @@ class Chores:
         await running.find_old_commands()
         await running.collect_timeouts()
         await running.collect_refusals()
+        for text in self._refusals.news(running.refusals(), time.monotonic()):
+            log.warning("%r", text)
+            self._node.events.record("refusal", text)
         await running.reopen_broken()
 
     async def _steer_hosts(self) -> None:
@@ -168,8 +172,10 @@ class Chores:
         if await node.monitor_threads(is_ceph_unwell, node.cluster):
             return
         # Without monitors that answer can take any time, and the gateways may have changed meanwhile.
-        if node.roster.members == roster.members:
-            await node.store.commit(lambda newest: change if newest.version == state.version else Change())
+        if node.roster.members != roster.members:
+            return
+        if await node.store.commit(lambda newest: change if newest.version == state.version else Change()):
+            node.events.record("balance", chronicle.regrouped(change))
 
     async def _forget_removed_gateways(self) -> None:
         roster, registrations = self._node.roster, self._node.registrations

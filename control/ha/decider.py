@@ -233,14 +233,19 @@ class Decider:
 
     def to_retire(self) -> list[Member]:
         """Whom we would claim if a monitor answered."""
-        failed = [peer for peer in self.peers() if self._has_failed(peer)]
+        failed = [peer for peer in self.peers() if self.failure_of(peer)]
         return failed or ([self.me] if self._must_resign else [])
 
-    def _has_failed(self, peer: Member) -> bool:
+    def failure_of(self, peer: Member) -> str:
+        """Why it is to be fenced. Empty if it is not."""
         overdue = peer.name in self._waiting_for and self._waited[self._waiting_for[peer.name]] >= _BEATS_BEFORE_OVERDUE
         # Opening thousands of images can delay its beats, and while it serves nothing no host waits for it.
         excused = peer.report.starting and not any(peer.name in each.values() for each in self.roster.owners.values())
-        return overdue or peer.incarnation in self.refused or self._liveness.is_silent(peer.incarnation, excused)
+        if peer.incarnation in self.refused:
+            return "its heartbeat is late, and its listener refuses connections"
+        if self._liveness.is_silent(peer.incarnation, excused):
+            return "its heartbeat has stopped"
+        return "its control plane keeps its peers waiting, and shows no life" if overdue else ""
 
     def _with_own_news(self, roster: Roster, draining: Draining) -> Roster:
         me, local = self.me, self._local

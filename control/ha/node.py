@@ -9,7 +9,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from control.ha import membership, upstream
+from control.ha import chronicle, membership, upstream
 from control.ha.agent import Agent
 from control.ha.decider import Fenced
 from control.ha.liveness import BEAT_SEC, LEASE_SEC
@@ -22,6 +22,7 @@ from control.store.bulletin import Bulletin
 from control.store.census import Census
 from control.store.ceph import Cluster, Threads
 from control.store.configuration import Store
+from control.store.events import Events
 from control.store.images import Images
 from control.store.kmip import KeyServers
 from control.store.monitor import Registration, read_registrations
@@ -73,6 +74,8 @@ class Node:
         self.bulletin = Bulletin(self.cluster)
         self.store = Store(self.cluster, self.bulletin)
         self.rosters = RosterStore(self.cluster, self.bulletin)
+        self.events = Events(self.cluster, self.name)
+        self.rosters.on_swap = self._chronicle
         self.images = Images(self.cluster, headroom)
         self.bindings = Bindings(self.cluster, self.store, self.images)
         self.pins = Pins(self.cluster)
@@ -90,6 +93,10 @@ class Node:
         # We hold the management port, so an earlier gateway in this seat has ended, and its target with it.
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._seat = f"{boot} {os.stat('/proc/self/ns/net').st_ino} {config.gateway.addr} {config.gateway.port}"
+
+    def _chronicle(self, old: Roster, new: Roster) -> None:
+        for kind, text in chronicle.roster_events(old, new, self.store.state):
+            self.events.record(kind, text)
 
     @property
     def roster(self) -> Roster:
@@ -151,14 +158,14 @@ class Node:
         while True:
             began = asyncio.get_running_loop().time()
             try:
-                await self._run_incarnation()
-                self.target_failure = "The target ended, or was fenced"
+                self.target_failure = await self._run_incarnation()
             except GatewayError as error:
                 if not started and self._incarnation is None:
                     raise
                 self.target_failure = str(error)
             self._incarnation, started = None, True
             log.warning("%s: starting a new one", self.target_failure)
+            self.events.record("target", self.target_failure)
             await self._leave()
             short_lived = asyncio.get_running_loop().time() - began < _SLOWEST_RESTART_SEC
             await asyncio.sleep(pause if short_lived else 0)
@@ -174,7 +181,8 @@ class Node:
             await asyncio.sleep(1)
             await self.read_registrations()
 
-    async def _run_incarnation(self) -> None:
+    async def _run_incarnation(self) -> str:
+        """Returns how it ended."""
         async with run_target(self.config, self.io_stats_enabled) as target:
             clients = Clients(self.config, target)
             token = INCARNATION_PREFIX + secrets.token_hex(8)
@@ -186,7 +194,9 @@ class Node:
             context = Context(self.config, self.store, self.bindings, self.images, target.rpc)
             reconciler = Reconciler(context, clients, self.vault, self.key_servers, self.host_name, group_id)
             running = RunningTarget(target, reconciler)
-            agent = Agent(self.name, token, self.store, self.rosters, self.blocklist, self.census, self.pins, running)
+            agent = Agent(
+                self.name, token, self.store, self.rosters, self.blocklist, self.census, self.pins, self.events, running
+            )
             agent.set_registration(self.registrations.get(self.name))
             self._incarnation, self.target_failure = _Incarnation(running, agent), ""
             self.bulletin.readers.append(agent.take_hint)
@@ -201,6 +211,8 @@ class Node:
             finally:
                 self.bulletin.readers.remove(agent.take_hint)
                 running.stop()
+            by_itself = target.rpc.closed.is_set()
+        return chronicle.target_end(target.process.returncode, by_itself)
 
     async def _restore(self, incarnation: _Incarnation) -> None:
         await incarnation.target.restore()
@@ -264,6 +276,7 @@ class Node:
 
     async def hand_over(self) -> None:
         """Gives the peers all that they can serve."""
+        self.events.record("gateway", f"{self.name} was told to stop")
         if self._incarnation:
             self._incarnation.agent.report_stopping()
             await self.until_in_place(_HAND_OVER_SEC)

@@ -16,6 +16,8 @@ MAX_NQN_BYTES = 223
 _MAPPED_PREFIX_BITS = 96
 _UUID_NQN_PREFIX = "nqn.2014-08.org.nvmexpress:uuid:"
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+# DH-HMAC-CHAP, TLS and cephx.
+_KEY = re.compile(r"(DHHC-1|NVMeTLSkey-1):[0-9]{2}:[A-Za-z0-9+/=]{20,}:?|\bAQ[A-Za-z0-9+/]{36}==")
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _HOST_NAME = re.compile(rf"{_LABEL}(\.{_LABEL})*")
 _NQN = re.compile(rf"nqn\.[0-9]{{4}}-[0-9]{{2}}(\.(?=[A-Za-z]){_LABEL})+:.+")
@@ -91,6 +93,10 @@ def parse_networks(text: str) -> list[Network]:
 
 def endpoint(address: str, port: int) -> str:
     return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def without_keys(text: str) -> str:
+    return _KEY.sub("<key>", text)
 
 
 def check_dhchap_key(what: str, key: str) -> None:

@@ -1,5 +1,6 @@
 """The roster object: one document, changed by compare-and-write, beside the counters that targets beat."""
 
+import asyncio
 import errno
 from collections.abc import Callable
 
@@ -37,6 +38,8 @@ class RosterStore:
         self._bulletin = bulletin
         self._threads = Threads("roster", 4)
         self.latest = Roster()
+        # Called with the old and the new roster, for each that this gateway stores.
+        self.on_swap: Callable[[Roster, Roster], object] = lambda _old, _new: None
 
     async def look(self) -> Observation:
         known = self.latest
@@ -81,6 +84,8 @@ class RosterStore:
             return False
         self._remember(new)
         self._bulletin.post(Hint())
+        # After our caller has acted on it.
+        asyncio.get_running_loop().call_soon(self.on_swap, old, new)
         return True
 
     async def amend(self, change: Callable[[Roster], Roster]) -> Roster:

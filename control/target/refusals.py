@@ -49,9 +49,13 @@ class Refusal(Struct, frozen=True):
         return self.reason, self.subsystem_nqn, self.host_nqn, self.host_address, self.listener
 
     @property
+    def is_recent(self) -> bool:
+        return time.time() - self.last < _GIVEN_UP_SEC
+
+    @property
     def is_current(self) -> bool:
         """Whether the host is probably still locked out."""
-        return not self.admitted and time.time() - self.last < _GIVEN_UP_SEC
+        return self.is_recent and not self.admitted
 
     @property
     def explanation(self) -> str:
