@@ -20,7 +20,7 @@ def test_the_monitor_follows_a_gateway_from_its_start_to_its_removal(lab, wait_f
         wait_for(lambda: availability() == list(states), f"the monitor to show {states}", interval_s=0.5)
 
     first, second = lab.gateways
-    export = lab.export()
+    export = lab.export(anagrpid=2)
     host = lab.multipath(export)
     for gateway in lab.gateways:
         lab.ceph("nvme-gw", "create", name(gateway), lab.pool, "")
@@ -46,4 +46,5 @@ def test_the_monitor_follows_a_gateway_from_its_start_to_its_removal(lab, wait_f
     settle("AVAILABLE")
     wait_for(lambda: not warnings())
     wait_for(lambda: [each.name for each in first.api.get_status().gateways] == [name(first)])
+    wait_for(lambda: first.api.list_namespaces(subsystem=export.nqn).namespaces[0].load_balancing_group == 1)
     assert host.read(export.nsid, 0, 1) == b"x" * 512

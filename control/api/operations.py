@@ -18,11 +18,9 @@ from control.ha.node import Node
 from control.ha.placement import Placement, place
 from control.ha.postponed import without_called_off_moves
 from control.ha.reporter import SURVEY_SEC
-from control.model import names
 from control.model.errors import GatewayError, require
 from control.model.records import (
     Host,
-    ImageSpec,
     KmipEndpoint,
     Listener,
     Namespace,
@@ -31,7 +29,7 @@ from control.model.records import (
     Record,
     Subsystem,
 )
-from control.model.roster import Roster
+from control.model.roster import Member, Roster
 
 _DRAIN_WAIT_SEC = 30
 _CENSUS_WAIT_SEC = 3
@@ -105,18 +103,6 @@ async def get_configuration(node: Node, _request: pb.get_configuration_req) -> p
 
 
 @rpc.read
-async def list_missing_images(node: Node, request: pb.image_names) -> pb.missing_images:
-    def missing() -> list[pb.image_name]:
-        find = node.images.directory.find
-        return [each for each in request.images if not find(ImageSpec(each.pool, each.rados_namespace, each.image))]
-
-    for each in request.images:
-        for text in (each.pool, each.rados_namespace, each.image):
-            names.check_text("The pool, RADOS namespace or image", text)
-    return pb.missing_images(images=await node.images.threads(missing))
-
-
-@rpc.read
 async def list_data_paths(node: Node, request: pb.list_data_paths_req) -> pb.data_paths:
     namespaces = select(await node.store.fresh(), request.subsystem_nqn)
     known = await image_facts(node, namespaces)
@@ -130,16 +116,20 @@ async def list_data_paths(node: Node, request: pb.list_data_paths_req) -> pb.dat
     return reply
 
 
+def member_named(roster: Roster, wanted: str) -> Member:
+    """By its name or its host's."""
+    found = [member for member in roster.members.values() if wanted in (member.name, member.host_name)]
+    require(found, f"The group has no gateway {wanted!r}", errno.ENODEV)
+    return max(found, key=lambda member: (member.name == wanted, bool(member.incarnation)))
+
+
 @rpc.change
 async def drain_gateway(node: Node, request: pb.drain_gateway_req) -> req_status:
     def name_in(roster: Roster) -> str:
-        wanted = request.gateway or node.name
-        found = [member for member in roster.members.values() if wanted in (member.name, member.host_name)]
-        require(found, f"The group has no gateway {wanted!r}", errno.ENODEV)
-        return max(found, key=lambda member: bool(member.incarnation)).name
+        return member_named(roster, request.gateway or node.name).name
 
     if not request.drain:
-        await _let_hosts_be_compared()
+        await let_hosts_be_compared()
     roster = await node.rosters.amend(lambda old: membership.update(old, name_in(old), drained=request.drain))
     name = name_in(roster)
     roster = await _until_handed_over(node, roster, name)
@@ -169,7 +159,7 @@ async def _until_handed_over(node: Node, roster: Roster, name: str) -> Roster:
         raise GatewayError(errno.ETIMEDOUT, "Stored, but the hand-over is not over: see `nvmeof-cli status`") from None
 
 
-async def _let_hosts_be_compared() -> None:
+async def let_hosts_be_compared() -> None:
     """A host that connected just before the request takes one survey to be listed, and another to be missed."""
     await asyncio.sleep(3 * SURVEY_SEC)
 
@@ -177,7 +167,7 @@ async def _let_hosts_be_compared() -> None:
 async def _hosts_without_a_path(node: Node) -> list[str]:
     try:
         async with asyncio.timeout(_CENSUS_WAIT_SEC):
-            await _let_hosts_be_compared()
+            await let_hosts_be_compared()
             census = await node.census.read(roster := node.roster)
     except (TimeoutError, GatewayError):
         return ["The hosts' paths could not be checked: see `nvmeof-cli status`"]

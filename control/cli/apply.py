@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from control.cli import document, schema
+from control.cli import document, recovery, schema
 from control.cli.client import Client, Refused
 from control.cli.output import Output
 from control.cli.plan import ONLY_FOR_NEW_IMAGES, Plan, Step
@@ -77,12 +77,15 @@ def _make_plan(client: Client, args: Namespace, wanted: list[Entry]) -> Plan:
     plan = new_plan().compare(wanted, present)
     if not plan.additions:
         return plan
-    images = [dict(zip(("pool", "rados_namespace", "image"), step.image, strict=True)) for step in plan.additions]
+    images = [recovery.image_name(step) for step in plan.additions]
     reply = client.call("list_missing_images", images=images)
     if reply.status:  # The first release lacks this call.
         return plan
     missing = {image_path(each.pool, each.rados_namespace, each.image) for each in reply.images}
-    return new_plan(missing).compare(wanted, present)
+    plan = new_plan(missing).compare(wanted, present)
+    recovery.check_placement(client, plan)
+    recovery.plan_take_overs(client, plan, args.take_over)
+    return plan
 
 
 def run(client: Client, out: Output, args: Namespace) -> int:

@@ -101,6 +101,15 @@ GATEWAY = {
                     "Draining {which}", {"drain": True}, checks.drain),
     "undrain": Action("Let a drained gateway serve again", "drain_gateway", [PEER],
                       "Undraining {which}", {"drain": False}, checks.drain),
+    "ok-to-stop": Action("Exit with 0 if every connected host would keep a path without this gateway", flags=[
+        PEER,
+        Flag("--wait -w", "keep checking for this long", type=values.natural, default=0, metavar="SECONDS"),
+    ], custom=special.lazy("maintenance", "ok_to_stop")),
+    "del": Action("Retire a stopped gateway for good, with its listeners", "delete_gateway",
+                  [Flag("--gateway -g", "its name or host name", required=True)], "Deleting gateway {gateway}"),
+    "rotate_key": Action("Check that the whole group uses the first key of its key file, and needs no other",
+                         "rotate_encryption_key", [],
+                         "Storing {reply.secrets} secrets under key {reply.key_id} alone"),
 }
 
 SPDK_LOG_LEVEL = {
@@ -303,13 +312,14 @@ COMMANDS: dict[str, Command | Action] = {
     ], custom=special.lazy("history", "run")),
     "support-bundle": Action("Gather what a bug report needs from every gateway, without secrets",
                              flags=[Flag("--file -f", "the archive to make (default: one named by the time)")],
-                             custom=special.lazy("bundle", "run")),
+                             custom=special.lazy("bundle", "run"), timeout_sec=10),
     "export": Action("Print the configuration as YAML", custom=special.lazy("document", "export")),
     "apply": Action("Bring the configuration in line with a YAML file", flags=[
         Flag("--file -f", "the file, or - for standard input", required=True),
         switch("--dry-run", "only show what would change"),
         switch("--prune", "also delete everything that the file does not name"),
         switch("--rekey", "send the file's DH-HMAC-CHAP keys even where a key is set"),
+        switch("--take-over", "export images that a former gateway group has marked, under the same UUIDs"),
         switch("--create-blank-images", "create a missing image even where the file gives the namespace's UUID"),
         switch("--allow-unadmitted-hosts", "let a namespace's mask name hosts that its subsystem does not admit"),
         I_AM_SURE,

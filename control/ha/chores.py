@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 import rados
 
-from control.ha import balance, chronicle, membership, renames, upstream
+from control.ha import balance, chronicle, membership, removal, renames, upstream
 from control.ha.beacon import Beacons
 from control.ha.isolation import is_cut_off
 from control.ha.node import Node
@@ -36,7 +36,7 @@ class Chores:
         self._monitor_answered = time.monotonic()
         self._daemon_ports: dict[str, list[int]] = {}
         self._daemons_read = -float("inf")
-        self._migrated_version = 0
+        self._migrated: object = None
         self._bindings_pruned = False
         self._balanced: object = None
         self._refusals = chronicle.RefusalSampler()
@@ -51,6 +51,7 @@ class Chores:
                 (self._follow_upstream, 1),
                 (self._inspect_target, 1),
                 (self._steer_hosts, 0.5),
+                (self._node.follow_key_file, 2),
                 (self._migrate_secrets, 2),
                 (self._follow_renames, 2),
                 (self._renew_fences, _FENCE_RENEWAL_SEC),
@@ -128,11 +129,11 @@ class Chores:
 
     async def _migrate_secrets(self) -> None:
         node = self._node
-        version = node.store.state.version
-        if self._leads() and node.roster.upstream is None and version != self._migrated_version:
+        situation = node.store.state.version, [member.key_ids for member in node.roster.members.values()]
+        if self._leads() and node.roster.upstream is None and situation != self._migrated:
             if node.vault.migration(node.store.state) and not await node.is_beside_upstream():
                 await node.store.commit(node.vault.migration)
-            self._migrated_version = version
+            self._migrated = situation
 
     async def _follow_renames(self) -> None:
         """Every gateway does this, since the one that leads may be of an older release."""
@@ -185,8 +186,8 @@ class Chores:
             return
         # The monitor drops a deleted gateway's entry within seconds, once a peer sends beacons.
         registered = {name for name, entry in registrations.items() if entry.availability != "DELETING"}
-        if removed := {name for name, member in roster.members.items() if not member.incarnation} - registered:
-            await self._node.rosters.amend(lambda newest: membership.forget(newest, removed))
+        if removed := [m for m in roster.members.values() if not m.incarnation and m.name not in registered]:
+            await removal.remove_gateways(self._node, removed)
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], period_sec: float) -> None:

@@ -27,7 +27,7 @@ class _Missing(NamedTuple):
     since: float
 
 
-def _seeing(scope: Scope, group: int, hosts: Set[str]) -> Set[str]:
+def seeing(scope: Scope, group: int, hosts: Set[str]) -> Set[str]:
     """Those of `hosts` that can see a namespace of the ANA group."""
     viewers = scope.group_viewers.get(group, frozenset())
     return hosts if viewers is None else hosts & viewers
@@ -36,7 +36,7 @@ def _seeing(scope: Scope, group: int, hosts: Set[str]) -> Set[str]:
 def _cut_off(scope: Scope, roster: Roster, owner: str, hosts: Set[str]) -> set[str]:
     """Those of `hosts`, which have no path to `owner`, that need one."""
     owned = (group for group, name in roster.owners.get(scope.nqn, {}).items() if name == owner)
-    return set().union(*(_seeing(scope, group, hosts) for group in owned))
+    return set().union(*(seeing(scope, group, hosts) for group in owned))
 
 
 def _missing(own: Hosts, others: Iterable[Hosts]) -> Iterator[tuple[str, set[str]]]:
@@ -125,7 +125,7 @@ class Gaps:
         kinds = entries.keys(), lasting, self._away.get(scope.nqn, {}).keys()
         gaps = {ANY_GROUP: _gap(*kinds)}
         for group in scope.group_viewers:
-            if (gap := _gap(*(_seeing(scope, group, hosts) for hosts in kinds))) != gaps[ANY_GROUP]:
+            if (gap := _gap(*(seeing(scope, group, hosts) for hosts in kinds))) != gaps[ANY_GROUP]:
                 gaps[group] = gap
         return gaps
 

@@ -9,6 +9,8 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from control.ha import chronicle, membership, upstream
 from control.ha.agent import Agent
 from control.ha.decider import Fenced
@@ -69,7 +71,7 @@ class Node:
         self.config = config
         self.host_name = config.gateway.override_hostname or socket.gethostname()
         self.name = config.gateway.name or self.host_name
-        self.vault = Vault(config.gateway)
+        self.vault = Vault(config.gateway, lambda: [member.key_ids for member in self.roster.members.values()])
         self.cluster = Cluster(config, _prepare_admin_socket(config))
         self.bulletin = Bulletin(self.cluster)
         self.store = Store(self.cluster, self.bulletin)
@@ -147,6 +149,19 @@ class Node:
         self.upstream.follow(self.registrations, self.roster)
         if self._incarnation:
             self._incarnation.agent.set_registration(self.registrations.get(self.name))
+
+    async def follow_key_file(self) -> None:
+        """Reads the encryption keys again, and tells the group which we have."""
+        self.vault.reload()
+        key_ids, me = self.vault.key_ids, self.roster.members.get(self.name)
+
+        def tell(roster: Roster) -> Roster:
+            return membership.update(roster, self.name, key_ids=key_ids) if self.name in roster.members else roster
+
+        # The first release would drop them again.
+        if me and me.key_ids != key_ids and not self.roster.has_first_release():
+            await self.rosters.amend(tell)
+            self.events.record("gateway", f"{self.name} has the encryption keys {', '.join(key_ids)}")
 
     async def is_beside_upstream(self) -> bool:
         return await self.upstream.is_present(self.registrations, self.roster)
@@ -233,6 +248,7 @@ class Node:
         settings = self.config.gateway
         manager = self.cluster.rados.get_addrs()
         me = Member(self.name, 0, self.host_name, settings.addr, settings.port, self._seat, manager, token, clients)
+        me = replace(me, key_ids=self.vault.key_ids)
         registered = {name: entry.group_id for name, entry in self.registrations.items()}
         beside_upstream = await self.is_beside_upstream()
 

@@ -120,6 +120,8 @@ class Member(Struct, frozen=True):
     stuck: tuple[Stuck, ...] = ()
     # Rises every few seconds while peers wait for it, to show that its control plane runs.
     pulse: int = 0
+    # The encryption keys in its file, the newest first. The first release drops this.
+    key_ids: tuple[str, ...] = ()
 
     @property
     def willing(self) -> bool:

@@ -274,6 +274,22 @@ class Images:
             rewrite_marks(header, add)
         return earlier
 
+    def _is_foreign(self, mark: Mark, image: Image) -> bool:
+        return mark.group != self._group and not mark.inherited(self._cluster.fsid, image.id.id)
+
+    def foreign_marks(self, image: Image) -> list[Mark]:
+        """Those that make `claim` refuse."""
+        if image.id.format_1:
+            return []
+        with self._header(image, "read") as header:
+            marks = parse_marks(header.get(MARKS_KEY).get(MARKS_KEY, b""))
+        return [mark for mark in marks if self._is_foreign(mark, image)]
+
+    def remove_foreign_mark(self, image: Image, uuid: str) -> None:
+        """Leaves the namespace's reservations, for its successor."""
+        with self._header(image, "take over") as header:
+            rewrite_marks(header, lambda marks: [m for m in marks if m.uuid != uuid or not self._is_foreign(m, image)])
+
     def release(self, image: Image, uuids: list[str]) -> bool:
         """Removes this group's marks for those namespaces. True if no mark is left."""
         if image.id.format_1:
