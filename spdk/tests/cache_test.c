@@ -57,7 +57,7 @@ TEST(it_gives_only_the_bytes_of_that_snapshot_and_place)
         pthread_join(threads[i], &found);
         assert_true((size_t)found > CACHE_BYTES);
     }
-    assert_in_range(cache_count().used_bytes, CACHE_BYTES * 9 / 10, CACHE_BYTES);
+    assert_uint_in_range(cache_count().used_bytes, CACHE_BYTES * 9 / 10, CACHE_BYTES);
 }
 
 TEST(sectors_add_up_to_a_page)
