@@ -34,9 +34,9 @@ enum osd_opcode {
 /* The numbered objects that hold one image's data. */
 struct object_set {
     int64_t pool;
-    uint64_t snapshot; /* at which they are read, or 0 */
     uint32_t namespace_length, prefix_length;
     char namespace[OSD_MAX_NAMESPACE_BYTES + 1], prefix[OSD_MAX_PREFIX_BYTES + 1];
+    uint64_t snapshot; /* at which they are read, or 0 */
 };
 
 struct snap_context {

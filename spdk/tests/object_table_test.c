@@ -42,9 +42,9 @@ TEST(a_page_teaches_only_what_it_holds_and_yields_to_changes)
         for (uint64_t object = 0; object < count; object++) {
             uint64_t i = object - first;
             bool told = object >= first && object < stored_count && i / 4 < length;
-            enum object_state state = told ? LEARNT[states[i / 4] << i % 4 * 2 >> 6 & 3] : OBJECT_UNKNOWN;
+            enum object_state expected = told ? LEARNT[states[i / 4] << i % 4 * 2 >> 6 & 3] : OBJECT_UNKNOWN;
 
-            assert_true(object_state(table, object) == (object == wanted ? OBJECT_CHANGED : state));
+            assert_true(object_state(table, object) == (object == wanted ? OBJECT_CHANGED : expected));
         }
         object_table_put(table);
         free(states);
