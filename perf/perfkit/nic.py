@@ -12,7 +12,7 @@ from statistics import median
 
 from support.card import NODE, Card
 from support.gateway import Gateway
-from support.lab import Lab
+from support.lab import Export, Lab
 
 from .arguments import names, positive
 from .datapath import mixes
@@ -65,9 +65,10 @@ class CardSide(Side):
         return contextlib.nullcontext()
 
     def attach(self, layout: Layout) -> None:
-        (source,) = self.images[layout]
+        (image,) = self.images[layout]
+        source: str | Export = image
         if self._gateway:
-            source = self.lab.export(image=source, nqn=self.lab.subsystem(subsystem_nqn=self.nqn(layout)))
+            source = self.lab.export(image=image, nqn=self.lab.subsystem(subsystem_nqn=self.nqn(layout)))
         volume = f"{self.name}-{layout.name}"
         folder = Path(self.card.attach(volume, source, front_end="vfio-user")["device"]).parent
         self.transports[layout] = f"trtype:VFIOUSER traddr:{folder} subnqn:nqn.2016-06.io.spdk:nic:{volume}"
