@@ -93,7 +93,7 @@ def test_masked_namespaces_follow_their_own_hosts(lab):
         hosts.append(Multipath([gateway.addr], nqn, host_nqn=host_nqn, give_up_s=20))
     for nsid, host in enumerate(hosts, 1):
         lab.cleanups.enter_context(host).write(nsid, 0, bytes(512))
-    wait_for(lambda: not problems(first))
+    wait_for(lambda: {kind for _, kind, _ in problems(first)} <= {"one-path"})
     assert read_roster(lab).owners[nqn] == {1: "client.nvmeof.gw1", 2: "client.nvmeof.gw0"}
 
 

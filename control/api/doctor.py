@@ -3,46 +3,65 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from pathlib import Path
 from typing import Any
 
 from control.api.calls import rpc
 from control.api.proto import operations_pb2 as pb
+from control.ha import surroundings
 from control.ha.node import Node
 from control.model import names
 from control.model.records import Namespace
 from control.model.state import State
-from control.store.ceph import Cluster
 from control.target import examination, network
 from control.target.examination import Finding
 from control.target.running import RunningTarget
 
 _SAMPLE_SEC = 1
+_TARGET_WAIT_SEC = 1.4
 _PG_COPIES_PER_OSD = 30
 _EXAMPLES = 3
 
 
 @rpc.read
 async def diagnose(node: Node, _request: pb.diagnose_req) -> pb.diagnosis:
-    running, state = node.running(), await node.store.fresh()
+    running, state = node.running(), node.store.state
+    pools = {namespace.rbd_data_pool_name or namespace.rbd_pool_name for namespace in state.all(Namespace)}
+    inquiries = node.inquiries
+    under_load, settings, _ = await asyncio.gather(
+        _saturation(running),
+        _in_time(_settings(node, running, state)),
+        asyncio.gather(*(each.renew() for each in (inquiries.configuration, inquiries.roster, inquiries.osd_map))),
+    )
+    findings = [*under_load, *settings, *_placement_groups(inquiries.osd_map.answer, pools), *_exposure(node, state)]
+    # What was confirmed as the call began is as new as can be.
+    age_sec = max(surroundings.age_sec(node) - _SAMPLE_SEC, 0)
+    return pb.diagnosis(findings=[dataclasses.asdict(finding) for finding in findings], age_seconds=age_sec)
+
+
+async def _in_time(findings: Awaitable[list[Finding]]) -> list[Finding]:
+    try:
+        return await asyncio.wait_for(findings, _TARGET_WAIT_SEC)
+    except TimeoutError:
+        observation = f"The target took over {_TARGET_WAIT_SEC} s to answer, so its settings were not examined"
+        return [Finding("slow-target", observation, "See `nvmeof-cli status`.")]
+
+
+async def _settings(node: Node, running: RunningTarget, state: State) -> list[Finding]:
     call, sysfs = running.call, Path("/sys")
     reactors = {reactor["lcore"] for reactor in (await call("framework_get_reactors"))["reactors"]}
     interfaces = network.scan()
     paths = node.roster.members[node.name].report.paths.values()
     devices = {interfaces[p.socket.address].name for each in paths for p in each if p.socket.address in interfaces}
-    pools = {namespace.rbd_data_pool_name or namespace.rbd_pool_name for namespace in state.all(Namespace)}
-    findings = [
-        *await _under_load(running),
+    return [
+        *_exhausted_buffers(await call("iobuf_get_stats")),
         *examination.placement(sysfs, reactors, set(running.client_cpus), devices),
         *await _queues(running, state, len(reactors)),
-        *await node.images.threads(_placement_groups, node.cluster, pools),
         *examination.iommu(sysfs, devices),
         *examination.build(await call("gateway_get_build")),
         *_indirect_images(state, await call("bdev_rbd_get_images")),
-        *_exposure(node, state),
     ]
-    return pb.diagnosis(findings=[dataclasses.asdict(finding) for finding in findings])
 
 
 def _some(items: list[str]) -> str:
@@ -50,18 +69,19 @@ def _some(items: list[str]) -> str:
     return f"{examples} and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else examples
 
 
-async def _under_load(running: RunningTarget) -> list[Finding]:
+async def _saturation(running: RunningTarget) -> list[Finding]:
     pid, began = running.pid, time.monotonic()
     before = examination.runnable_seconds(pid)
     await asyncio.sleep(_SAMPLE_SEC)
     after, elapsed = examination.runnable_seconds(pid), time.monotonic() - began
-    findings = list(examination.saturation({each: (after[each] - before.get(each, 0)) / elapsed for each in after}))
-    modules = await running.call("iobuf_get_stats")
+    return list(examination.saturation({each: (after[each] - before.get(each, 0)) / elapsed for each in after}))
+
+
+def _exhausted_buffers(modules: list[dict[str, Any]]) -> Iterator[Finding]:
     for pool in ("small_pool", "large_pool"):
         if waits := sum(module[pool]["retry"] for module in modules):
             observation = f"Requests have waited {waits} times for a buffer of the {pool.replace('_', ' ')}"
-            findings.append(Finding("exhausted-buffers", observation, f"Raise {pool}_count in [spdk] iobuf_options."))
-    return findings
+            yield Finding("exhausted-buffers", observation, f"Raise {pool}_count in [spdk] iobuf_options.")
 
 
 async def _queues(running: RunningTarget, state: State, reactors: int) -> list[Finding]:
@@ -76,8 +96,7 @@ async def _queues(running: RunningTarget, state: State, reactors: int) -> list[F
     return []
 
 
-def _placement_groups(cluster: Cluster, pools: set[str]) -> list[Finding]:
-    osdmap = cluster.ask_monitor("osd dump") or {}
+def _placement_groups(osdmap: dict[str, Any], pools: set[str]) -> list[Finding]:
     osds = sum(osd["in"] for osd in osdmap.get("osds", ()))
     return [
         Finding(

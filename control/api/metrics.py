@@ -15,7 +15,7 @@ from control.api.callers import Callers
 from control.api.connections import describe_connections
 from control.api.listeners import active_sockets
 from control.api.proto import gateway_pb2 as pb
-from control.ha import health
+from control.ha import health, surroundings
 from control.ha.node import Node
 from control.model import names
 from control.model.errors import GatewayError
@@ -23,6 +23,7 @@ from control.model.records import MODEL_NUMBER, Namespace, Socket
 from control.model.roster import Problem
 from control.model.state import State
 from control.target import network
+from control.target.waits import InFlight
 
 _SCRAPE_WAIT_SEC = 8
 _TARGET_CALLS = (
@@ -36,6 +37,7 @@ _TARGET_CALLS = (
 )
 # The kinds of problem whose object's name never holds a host's NQN.
 _PUBLIC_PROBLEMS = {"gateway", "group", "fence", "subsystem", "namespace", "listener", "discovery"}
+_PUBLIC_PROBLEMS |= {"stuck", "slow", "throttled", "full", "pool", "ceph", "monitors", "target", "restart", "failover"}
 _HELP = {
     "gateway_info": "The gateway's identity",
     "bdev_metadata": "The image behind each bdev",
@@ -70,6 +72,10 @@ _HELP = {
     "host_connection_state": "1 if the host is connected",
     "host_keepalive_timeout": "1 if the host was dropped for a missed keep-alive",
     "degraded": "1 for each unhealthy object; `nvmeof-cli status` has the reason",
+    "health_status": "The group's health as this gateway sees it: 0 ok, 1 warning, 2 error",
+    "bdev_commands_in_flight": "Commands that have not been answered, where there are any",
+    "bdev_oldest_command_seconds": "The age of the oldest of those, and what it waits for",
+    "osd_oldest_command_seconds": "The age of the oldest unanswered command for each OSD",
     "refused_calls_total": "Management calls refused for the address that they came from",
     "rpc_method_seconds": "How long the target took to answer for this scrape",
 }
@@ -81,10 +87,13 @@ class _Readings:
 
     state: State
     identity: dict[str, object]
+    health: int
     problems: list[Problem]
     sockets: dict[str, list[Socket]]
     answers: dict[str, Any] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
+    by_namespace: list[InFlight] = field(default_factory=list)
+    by_osd: list[InFlight] = field(default_factory=list)
     connections: list[pb.connection] = field(default_factory=list)
 
 
@@ -104,6 +113,7 @@ def _make_families(node: Node, readings: _Readings, trusted: bool) -> _Families:
     """A host's NQN is all that it takes to pass for that host, so only a trusted caller sees any."""
     families = _Families()
     families.add("gateway_info", 1, **readings.identity)
+    families.add("health_status", readings.health)
     _add_subsystems(families, readings)
     if trusted:
         _add_hosts(families, readings)
@@ -121,7 +131,8 @@ def _make_families(node: Node, readings: _Readings, trusted: bool) -> _Families:
 
 
 async def _read(node: Node) -> _Readings:
-    config, state, running = node.config.gateway, node.store.state, node.target
+    await surroundings.renew(node)
+    config, state, running, troubles = node.config.gateway, node.store.state, node.target, health.problems(node)
     readings = _Readings(
         state,
         identity={
@@ -134,7 +145,8 @@ async def _read(node: Node) -> _Readings:
             "group": config.group or "_null_",
             "load_balancing_group": node.group_id,
         },
-        problems=[each for gateway, each in health.problems(node, state, node.roster) if gateway in ("", node.name)],
+        health=health.worst(troubles).value,
+        problems=[each.problem for each in troubles if each.gateway in ("", node.name)],
         sockets={scope.nqn: list(active_sockets(node, scope.nqn)) for scope in state.subsystems()},
     )
     try:
@@ -145,6 +157,8 @@ async def _read(node: Node) -> _Readings:
                 answers[method] = await node.running().call(method)
                 readings.seconds[method] = time.monotonic() - began
             readings.answers = answers
+            readings.by_namespace = await node.running().in_flight("namespace")
+            readings.by_osd = await node.running().in_flight("osd")
             lists = await asyncio.gather(*(describe_connections(node, scope) for scope in state.subsystems()))
             readings.connections = list(itertools.chain.from_iterable(lists))
     except (GatewayError, TimeoutError):
@@ -227,6 +241,10 @@ def _add_bdevs(families: _Families, readings: _Readings, pools: list[str]) -> No
         for kind in ("fallbacks", "failures", "waits"):
             for reason, count in facts[kind].items():
                 families.add(f"bdev_{kind}_total", count, bdev_name=name, reason=reason)
+    for row in readings.by_namespace:
+        if (name := row.bdev_name) in wanted:
+            families.add("bdev_commands_in_flight", row.commands, bdev_name=name)
+            families.add("bdev_oldest_command_seconds", row.age_ms / 1000, bdev_name=name, waits_for=row.waits_for)
     histograms = {entry["name"]: entry for entry in latency["images"]}
     bounds = [*(bound / 1e6 for bound in latency["bounds_us"]), "+Inf"]
     for counters in iostat["bdevs"]:
@@ -260,6 +278,9 @@ def _add_target(families: _Families, readings: _Readings) -> None:
         families.add("parent_cache_bytes", cache[f"{state}_bytes"], state=state)
     for outcome in ("hit", "missed"):
         families.add("parent_read_bytes_total", cache[f"{outcome}_bytes"], outcome=outcome)
+    for row in readings.by_osd:
+        if row.osd >= 0 and row.waits_for == "ceph":
+            families.add("osd_oldest_command_seconds", row.age_ms / 1000, ceph_daemon=f"osd.{row.osd}")
     queue_memory = readings.answers["gateway_get_queue_memory"]
     for state in ("total", "reserved"):
         families.add("queue_memory_bytes", queue_memory[f"{state}_bytes"], state=state)

@@ -23,7 +23,6 @@ from control.model.records import (
     Host,
     KmipEndpoint,
     Listener,
-    Namespace,
     NamespaceHost,
     Qos,
     Record,
@@ -37,37 +36,6 @@ _DATA_PATH_FIELDS = ("serving", "direct", "direct_ios", "librbd_ios", "fallbacks
 # Time for a second attempt at a move that a brief stall has called off.
 _STUCK_WAIT_SEC = 6
 _KEY_FIELDS = ("psk", "dhchap_key", "dhchap_ctrlr_key")
-
-
-@rpc.read
-async def get_status(node: Node, _request: pb.get_status_req) -> pb.group_status:
-    state, roster = await node.store.fresh(), (await node.rosters.look()).roster
-    reply = pb.group_status(
-        group=node.config.gateway.group,
-        subsystems=len(state.subsystems()),
-        namespaces=sum(scope.count(Namespace) for scope in state.subsystems()),
-        hosts=sum(len(scope.named_hosts) for scope in state.subsystems()),
-    )
-    served = health.namespaces_served(state, roster)
-    for member in sorted(roster.members.values(), key=lambda each: each.group_id):
-        reply.gateways.add(
-            name=member.name,
-            host_name=member.host_name,
-            addr=member.addr,
-            port=member.port,
-            load_balancing_group=member.group_id,
-            state="down" if not member.incarnation else "up" if member.willing else "draining",
-            location=member.report.location,
-            namespaces_served=served[member.name],
-            answering=member.name == node.name,
-        )
-    for name, entry in node.registrations.items():
-        if name not in roster.members:
-            condition = "upstream" if entry.upstream else "down"
-            reply.gateways.add(name=name, load_balancing_group=entry.group_id, location=entry.location, state=condition)
-    for gateway, problem in health.problems(node, state, roster):
-        reply.problems.add(gateway=gateway, kind=problem.kind, object=problem.name, reason=problem.reason)
-    return reply
 
 
 def _public_fields(record: Record) -> dict[str, Any]:

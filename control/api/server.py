@@ -26,6 +26,7 @@ from control.api import (
     operations,
     recovery,
     statistics,
+    status,
     subsystems,
     support,
 )
@@ -52,6 +53,7 @@ _HANDLER_MODULES = (
     operations,
     recovery,
     statistics,
+    status,
     subsystems,
     support,
 )

@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from control.cli import checks, merging, nic, special, values, views
+from control.cli import checks, health, merging, nic, special, values, views
 from control.cli.action import LONG_TIMEOUT_SEC, Action, Flag, choice, switch
 from control.cli.merging import whole_group
 from control.cli.output import LEVELS, Output
@@ -298,13 +298,17 @@ NAMESPACES = {
 }
 
 COMMANDS: dict[str, Command | Action] = {
-    "status": Action("Show the group, and everything that is unhealthy", "get_status", [], views.status),
-    "doctor": Action("Say what limits the gateway under its present load", "diagnose", [], views.doctor),
-    "top": Action("Watch IOPS, throughput and latency by namespace", flags=[
+    "status": Action("Show the group, and everything that is unhealthy", "get_status", [], health.status),
+    "health": Action("Exit with 0 if all is well, 1 after a warning, and 2 if hosts' I/O suffers", flags=[
+        Flag("--ignore", "kinds of problem to leave out, such as throttled", nargs="+", default=[], metavar="KIND"),
+    ], custom=health.run),
+    "doctor": Action("Say what limits the gateway under its present load", "diagnose", [], health.doctor),
+    "top": Action("Watch IOPS, throughput, latency and commands in flight", flags=[
         SUBSYSTEM_OR_ALL,
-        Flag("--interval -i", "seconds between samples (default 2)", type=values.integer(1, 3600), default=2),
+        Flag("--interval -i", "seconds between samples (default 1)", type=values.integer(1, 3600), default=1),
         Flag("--count -c", "stop after this many samples (default: 1 in a pipe, else never)", type=values.positive),
-        choice("--sort -s", "the order (default iops)", "iops throughput latency", default="iops"),
+        choice("--sort -s", "the order (default iops)", "iops throughput latency age", default="iops"),
+        choice("--by -b", "what to group commands in flight by", "namespace host osd", default="namespace"),
     ], custom=special.lazy("top", "run")),
     "events": Action("Show the group's history: changes, failovers, fences and target exits", flags=[
         Flag("--count -c", "how many of the latest (default 50)", type=values.integer(1, 10_000)),

@@ -319,35 +319,3 @@ def data_paths(out: Output, args: Namespace, reply: Any) -> None:
         Column("Trouble", lambda row: _by_reason({**row.failures, **row.waits})),
     ]
     out.table(f"This gateway's data paths in {_scope(args)}", columns, reply.namespaces, "No namespaces")
-
-
-def doctor(out: Output, args: Namespace, reply: Any) -> None:
-    for finding in reply.findings:
-        for text in (f"{finding.kind}: {finding.observation}", f"    {finding.advice}"):
-            out.line(text)
-    if not reply.findings:
-        out.line("Nothing found. Saturation shows only under load.")
-
-
-def status(out: Output, args: Namespace, reply: Any) -> None:
-    out.line(
-        f"Group {reply.group or '(unnamed)'}: {'DEGRADED' if reply.problems else 'healthy'}. "
-        f"Subsystems: {reply.subsystems}, namespaces: {reply.namespaces}, hosts: {reply.hosts}"
-    )
-    gateways = [
-        Column("Name", lambda row: f"{row.name} *" if row.answering else row.name, 0),
-        Column("Host", "host_name", 1),
-        Column("Address", lambda row: endpoint(row.addr, row.port), 2),
-        Column("State", "state"),
-        Column("LB group", "load_balancing_group"),
-        Column("Namespaces", "namespaces_served"),
-        *_if_any("Location", "location", reply.gateways),
-    ]
-    out.table("Gateways (* answered)", gateways, reply.gateways, "No gateways")
-    problems = [
-        Column("Gateway", lambda row: row.gateway or "(group)"),
-        Column("Kind", "kind", 1),
-        Column("Object", "object"),
-        Column("Reason", "reason"),
-    ]
-    out.table("Problems", problems, reply.problems, "No problems")

@@ -47,7 +47,6 @@ class Agent:
     ) -> None:
         self._decider = Decider(name, incarnation)
         self._reporter = Reporter(name, store, census, target)
-        self.last_look = time.monotonic()
         self._incarnation = incarnation
         self._rosters = rosters
         self._blocklist = blocklist
@@ -72,6 +71,9 @@ class Agent:
 
     def report_started(self) -> None:
         self._reporter.starting = False
+
+    def report_restart(self, failure: str) -> None:
+        self._reporter.note_restart(failure)
 
     def report_stopping(self) -> None:
         self._reporter.stopping = True
@@ -125,7 +127,7 @@ class Agent:
     async def _step(self) -> None:
         decider = self._decider
         observation = await self._rosters.look()
-        now = self.last_look = time.monotonic()
+        now = time.monotonic()
         if all(member.incarnation != self._incarnation for member in observation.roster.live()):
             raise Fenced
         if now - self._links_scanned > _LINK_SCAN_SEC:

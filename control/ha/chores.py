@@ -33,7 +33,6 @@ class Chores:
         self._node = node
         self._down_since: dict[str, float] = {}
         self._upstream_scanned = 0.0
-        self._monitor_answered = time.monotonic()
         self._daemon_ports: dict[str, list[int]] = {}
         self._daemons_read = -float("inf")
         self._migrated: object = None
@@ -71,9 +70,8 @@ class Chores:
 
     async def _follow_monitor(self) -> None:
         await self._node.read_registrations()
-        self._monitor_answered = time.monotonic()
-        if self._monitor_answered - self._daemons_read > _DAEMONS_READ_SEC:
-            self._daemons_read = self._monitor_answered
+        if self._node.monitor_answered - self._daemons_read > _DAEMONS_READ_SEC:
+            self._daemons_read = self._node.monitor_answered
             self._daemon_ports = await self._node.monitor_threads(daemon_ports, self._node.cluster)
 
     async def _follow_upstream(self) -> None:
@@ -113,6 +111,7 @@ class Chores:
     async def _inspect_target(self) -> None:
         running = self._node.running()
         await running.find_old_commands()
+        await running.sample_waits()
         await running.collect_timeouts()
         await running.collect_refusals()
         for text in self._refusals.news(running.refusals(), time.monotonic()):
@@ -122,7 +121,7 @@ class Chores:
 
     async def _steer_hosts(self) -> None:
         def is_ceph_silent() -> bool:
-            return time.monotonic() - max(self._monitor_answered, self._node.roster_answered) > _CEPH_SILENT_SEC
+            return time.monotonic() - max(self._node.monitor_answered, self._node.rosters.answered) > _CEPH_SILENT_SEC
 
         # Ceph may answer while we look for its machines.
         self._node.steer_hosts(is_ceph_silent() and await is_cut_off(self._daemon_ports) and is_ceph_silent())

@@ -1,5 +1,6 @@
 """The hosts that are connected to a gateway's peers and not to it, and what they cannot reach. It does no I/O."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
@@ -79,15 +80,29 @@ class Gaps:
         self._next_deadline = math.inf
         self.by_subsystem: dict[str, dict[int, Gap]] = {}
         self.problems: list[Problem] = []
+        # The hosts that have one path only, and could have another here.
+        self.lone_hosts: list[Problem] = []
 
     def update(self, state: State, roster: Roster, census: Mapping[str, Hosts], now: float) -> None:
-        situation = state.version, roster.owners
+        listening = roster.members[self._name].report.paths.keys()
+        situation = state.version, roster.owners, listening
         if census != self._census:
             self._follow(census, now)
         elif situation == self._judged and now < self._next_deadline:
             return
         self._judged = situation
         self._judge(state, roster, now)
+        self.lone_hosts = list(itertools.islice(self._find_lone_hosts(state, listening, now), _MOST_NAMED))
+
+    def _find_lone_hosts(self, state: State, listening: Set[str], now: float) -> Iterator[Problem]:
+        for nqn in sorted(self._missing.keys() & listening):
+            scope = state.scope(nqn)
+            lasting = {host for host, entry in self._missing[nqn].items() if now >= entry.lasting_at}
+            for host in sorted(set().union(*(seeing(scope, group, lasting) for group in scope.group_viewers))):
+                gateways = [name for name, hosts in self._census.items() if host in hosts.get(nqn, ())]
+                if len(gateways) == 1:
+                    reason = f"Host {host} has one path only, to gateway {gateways[0]}: connect it to the others"
+                    yield Problem("one-path", f"{nqn}/{host}", reason)
 
     def _follow(self, census: Mapping[str, Hosts], now: float) -> None:
         before, own = self._census.get(self._name, {}), census.get(self._name, {})

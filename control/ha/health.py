@@ -1,12 +1,35 @@
 """Everything that is wrong in the group, and why."""
 
+import enum
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from control.ha import surroundings
 from control.ha.node import Node
 from control.model.records import Listener, Namespace
 from control.model.roster import Problem, Roster
 from control.model.state import Scope, State
+
+# With these a host may be unable to do I/O. A "namespace" is one too, where its owner cannot open it.
+_ERRORS = {"stuck", "full", "pool", "ceph", "target", "path", "refused", "subsystem", "fence", "failover"}
+# What the roster alone knows of our own gateway.
+_FROM_REPORTER = {"path", "one-path", "restart"}
+
+
+class Severity(enum.IntEnum):
+    """The numbers are the exit codes of `nvmeof-cli health`."""
+
+    OK = 0
+    WARNING = 1
+    ERROR = 2
+
+
+class Trouble(NamedTuple):
+    # Empty for the group.
+    gateway: str
+    problem: Problem
+    severity: Severity
 
 
 def namespaces_served(state: State, roster: Roster) -> Counter[str]:
@@ -18,8 +41,34 @@ def namespaces_served(state: State, roster: Roster) -> Counter[str]:
     return served
 
 
-def problems(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Problem]]:
+def problems(node: Node) -> list[Trouble]:
+    """From memory, the worst first. `surroundings.renew` brings that up to date."""
+    state, roster = node.store.state, node.roster
+    found = list(_find(node, state, roster))
+    cut_off = {problem.name for _, problem in found if problem.kind == "path"}
+    # Each gateway that such a host lacks reports it.
+    lone = {problem.name: problem for _, problem in found if problem.kind == "one-path" and problem.name not in cut_off}
+    found = [each for each in found if each[1].kind != "one-path"] + [("", problem) for problem in lone.values()]
+    troubles = (Trouble(gateway, problem, _severity(gateway, problem, state, roster)) for gateway, problem in found)
+    return sorted(troubles, key=lambda each: -each.severity)
+
+
+def worst(troubles: Iterable[Trouble]) -> Severity:
+    return max((each.severity for each in troubles), default=Severity.OK)
+
+
+def _severity(gateway: str, problem: Problem, state: State, roster: Roster) -> Severity:
+    if problem.kind == "namespace":
+        nqn, _, nsid = problem.name.rpartition("/")
+        namespace = state.scope(nqn).get(Namespace, int(nsid))
+        if namespace and roster.owners.get(nqn, {}).get(namespace.anagrpid, gateway) == gateway:
+            return Severity.ERROR
+    return Severity.ERROR if problem.kind in _ERRORS else Severity.WARNING
+
+
+def _find(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Problem]]:
     """Each with the gateway that has it, or "" for the group."""
+    yield from surroundings.problems(node, state)
     if node.target_failure:
         yield node.name, Problem("gateway", node.name, node.target_failure)
     if node.metrics_failure:
@@ -28,15 +77,16 @@ def problems(node: Node, state: State, roster: Roster) -> Iterator[tuple[str, Pr
         if not (member.incarnation or member.drained):
             yield member.name, Problem("gateway", member.name, "It is down: start it, or drain it if it is meant to be")
         reported = list(member.report.problems)
-        # Our target's problems are cut short in the roster.
-        if member.name == node.name and node.target and (own := node.target.problems()):
-            reported = own + [problem for problem in reported if problem.kind == "path"]
+        # Our target's problems are cut short in the roster, and are old there while Ceph is silent.
+        if member.name == node.name and node.target:
+            kept = [problem for problem in reported if problem.kind in _FROM_REPORTER]
+            reported = node.target.problems() + node.target.symptoms() + kept
         yield from ((member.name, problem) for problem in reported)
         for each in member.stuck:
             why = f"It waits for Ceph, so it cannot move, and neither can load balancing group {each.group}"
             yield member.name, Problem("move", f"{each.nqn}/{each.nsid}", why)
     for member in node.unclaimed():
-        yield member.name, Problem("gateway", member.name, "It has failed, but no Ceph monitor answers to fence it")
+        yield member.name, Problem("failover", member.name, "It has failed, but no Ceph monitor answers to fence it")
     if roster.upstream is not None:
         yield "", Problem("group", "upstream", "An upstream gateway is running, so ours stand by until the last stops")
     for fence in roster.fences:

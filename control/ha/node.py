@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import socket
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from control.ha import chronicle, membership, upstream
 from control.ha.agent import Agent
 from control.ha.decider import Fenced
+from control.ha.inquiries import Inquiries
 from control.ha.liveness import BEAT_SEC, LEASE_SEC
 from control.model.config import Config
 from control.model.errors import GatewayError, require
@@ -86,6 +88,11 @@ class Node:
         self.upstream = upstream.Detector(self.cluster, self.store.object, self.name)
         self.roll_call = upstream.RollCall(self.bindings, self.images)
         self.key_servers = KeyServers(config.kmip)
+        self.inquiries = Inquiries(self.cluster, self.store, self.rosters)
+        # By `time.monotonic`.
+        self.monitor_answered = time.monotonic()
+        # Neither Ceph nor its machines answer.
+        self.cut_off = False
         self.registrations: dict[str, Registration] = {}
         self._incarnation: _Incarnation | None = None
         self.target_failure = ""
@@ -127,16 +134,12 @@ class Node:
             raise TargetGone
         return self._incarnation
 
-    @property
-    def roster_answered(self) -> float:
-        """When it was last read, by `time.monotonic`."""
-        return self._current().agent.last_look
-
     def unclaimed(self) -> list[Member]:
         """The gateways that are to be fenced as soon as a Ceph monitor answers."""
         return self._incarnation.agent.unclaimed if self._incarnation else []
 
     def steer_hosts(self, cut_off: bool) -> None:
+        self.cut_off = cut_off
         self._current().agent.steer_hosts(cut_off)
 
     def known_groups(self) -> dict[int, str]:
@@ -146,6 +149,7 @@ class Node:
 
     async def read_registrations(self) -> None:
         self.registrations = await self.monitor_threads(read_registrations, self.cluster)
+        self.monitor_answered = time.monotonic()
         self.upstream.follow(self.registrations, self.roster)
         if self._incarnation:
             self._incarnation.agent.set_registration(self.registrations.get(self.name))
@@ -213,6 +217,8 @@ class Node:
                 self.name, token, self.store, self.rosters, self.blocklist, self.census, self.pins, self.events, running
             )
             agent.set_registration(self.registrations.get(self.name))
+            if self.target_failure:
+                agent.report_restart(self.target_failure)
             self._incarnation, self.target_failure = _Incarnation(running, agent), ""
             self.bulletin.readers.append(agent.take_hint)
             try:

@@ -17,6 +17,8 @@ from control.target.running import RunningTarget
 SURVEY_SEC = 0.25
 _SLOWEST_SURVEY_SEC = 5
 _MOST_PROBLEMS = 50
+# A target is back within seconds, which is too soon for anybody to see that it had gone.
+_RESTART_SHOWN_SEC = 15
 
 
 def _all_counted(live: list[Member], nqn: str) -> bool:
@@ -40,6 +42,13 @@ class Reporter:
         self._host_counts: dict[str, int] = {}
         self._groups: dict[str, set[int]] = {}
         self._groups_source: tuple[int, list[int]] | None = None
+        self._restart: Problem | None = None
+        self._restart_shown_until = 0.0
+
+    def note_restart(self, failure: str) -> None:
+        reason = f"{failure}. A new one runs, and the hosts of all its subsystems have to connect again"
+        self._restart = Problem("restart", self._name, reason, int(time.time()))
+        self._restart_shown_until = time.monotonic() + _RESTART_SHOWN_SEC
 
     def scan_links(self) -> None:
         with contextlib.suppress(OSError):  # Out of descriptors: the last scan stands.
@@ -110,6 +119,9 @@ class Reporter:
         problems = self._target.problems()
         if (hidden := len(problems) - _MOST_PROBLEMS) > 0:
             problems[_MOST_PROBLEMS:] = [Problem("gateway", self._name, f"{hidden} more problems: ask that gateway")]
+        problems += (*self._target.symptoms(), *self._gaps.problems, *self._lone_hosts(roster))
+        if self._restart and time.monotonic() < self._restart_shown_until:
+            problems.append(self._restart)
         return Report(
             paths=self._paths,
             unable={nqn: tuple(sorted(groups)) for nqn, groups in unable.items()},
@@ -117,11 +129,15 @@ class Reporter:
             awaited=tuple(sorted(self._awaited)),
             host_counts=self._host_counts,
             addresses=self._target.addresses(),
-            problems=(*problems, *self._gaps.problems),
+            problems=tuple(problems),
             location=self.registration.location if self.registration else "",
             retiring=self.stopping or bool(self.registration and not self.registration.enabled),
             starting=self.starting,
         )
+
+    def _lone_hosts(self, roster: Roster) -> list[Problem]:
+        # The first release lists no hosts, so a path to it would not be counted.
+        return [] if roster.has_first_release() else self._gaps.lone_hosts
 
     def _follow_paths(self, paths: dict[str, tuple[Path, ...]], roster: Roster) -> None:
         peers = [member for member in roster.live() if member.name != self._name]

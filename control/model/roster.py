@@ -41,6 +41,8 @@ class Problem(Struct, frozen=True, array_like=True, order=True):
     kind: str
     name: str
     reason: str
+    # The Unix time at which it began, or 0 if that is not known. The first release drops this.
+    since: int = 0
 
 
 class Gap(Struct, frozen=True, array_like=True):

@@ -42,6 +42,8 @@ def _lock_probe() -> tuple[str, str, bytes]:
 class Store:
     def __init__(self, cluster: Cluster, bulletin: Bulletin) -> None:
         self.state = State()
+        # When `state` was last seen to be the stored one, by `time.monotonic`.
+        self.answered = time.monotonic()
         self.observers: list[Observer] = []
         self.object = cluster.group_object("state")
         self._bulletin = bulletin
@@ -72,6 +74,7 @@ class Store:
                 # A lower stored version is either our own newer commit or a restored object.
                 if self.state.version < version or await self._was_rewound():
                     await self._reload()
+        self.answered = time.monotonic()
         return self.state
 
     async def _was_rewound(self) -> bool:

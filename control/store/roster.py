@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -40,10 +41,13 @@ class RosterStore:
         self.latest = Roster()
         # Called with the old and the new roster, for each that this gateway stores.
         self.on_swap: Callable[[Roster, Roster], object] = lambda _old, _new: None
+        # When it was last read, by `time.monotonic`.
+        self.answered = time.monotonic()
 
     async def look(self) -> Observation:
         known = self.latest
         observation = await self._threads(self._read, known)
+        self.answered = time.monotonic()
         # Keep what was read unless a newer roster arrived meanwhile. A lower generation means a replaced object.
         if self.latest is known:
             self.latest = observation.roster

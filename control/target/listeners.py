@@ -9,7 +9,7 @@ from typing import Any
 from control.model import names
 from control.model.errors import GatewayError, require
 from control.model.records import Listener, Socket
-from control.model.roster import Path
+from control.model.roster import Path, Problem
 from control.model.rules.listeners import automatic
 from control.target import network
 from control.target.context import Context
@@ -37,6 +37,8 @@ class Listeners:
         self.active: dict[str, dict[Socket, bool]] = {}
         # For each socket, whether it has TLS, and how many subsystems use it.
         self._security: dict[Socket, tuple[bool, int]] = {}
+        # Why hosts could not reach each of these sockets, at the last call of `paths`.
+        self._unreachable: dict[Socket, str] = {}
 
     def job(self, nqn: str, socket: Socket) -> Job:
         return Job(self.apply, (nqn, socket))
@@ -121,8 +123,25 @@ class Listeners:
             ]
             for socket, (secure, _) in self._security.items()
         }
+        self._unreachable = {each: _why_unreachable(each, interfaces) for each in reachable if not reachable[each]}
         found = {nqn: {path for each in sockets for path in reachable[each]} for nqn, sockets in self.active.items()}
         return {nqn: tuple(sorted(paths)) for nqn, paths in found.items() if paths}
+
+    def problems(self) -> list[Problem]:
+        return [
+            Problem("listener", f"{nqn}/{socket}", why)
+            for socket, why in self._unreachable.items()
+            for nqn, sockets in self.active.items()
+            if socket in sockets
+        ]
+
+
+def _why_unreachable(socket: Socket, interfaces: dict[str, network.Interface]) -> str:
+    if socket.address in interfaces:
+        return f"Its link is down: check {interfaces[socket.address].name}"
+    if names.parse_address(socket.address).is_unspecified:
+        return "No link with an address of its family is up"
+    return f"Address {socket.address} is gone from this machine: restore it, or replace the listener"
 
 
 def _explain(socket: Socket, error: TargetError) -> GatewayError:

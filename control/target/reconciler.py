@@ -19,6 +19,7 @@ from control.target.namespaces import Namespaces
 from control.target.rpc import TargetGone
 from control.target.serving import Serving
 from control.target.subsystems import Subsystems
+from control.target.waits import Waits
 
 _HUNG_OPEN_SEC = 2
 
@@ -43,6 +44,7 @@ class Reconciler:
         self.discovery = Discovery(context)
         self.subsystems = Subsystems(context, group_id, self._start_contents, self.listeners.start_all)
         self.connections = Connections(context)
+        self.waits = Waits(context)
         # Called when anything changes that the group should know of.
         self.on_change: Callable[[], None] = lambda: None
         self.jobs.on_failures_changed = self.serving.on_withdrawn = lambda: self.on_change()
@@ -134,4 +136,4 @@ class Reconciler:
                 found.append(Problem("discovery", str(job.arguments[0]), str(error)))
             elif job.apply not in (self.namespaces.apply, self.serving.apply):
                 found.append(Problem("subsystem", job.arguments[0], str(error)))
-        return sorted(found)
+        return sorted(found + self.listeners.problems())

@@ -8,11 +8,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from control.model import names
-from control.model.roster import Hosts
+from control.model.records import Host
+from control.model.roster import Hosts, Problem
+from control.model.state import State
 from control.target.rpc import Rpc
 
 # Linux tries again every 10 s, so a host that has been silent for this long has given up.
 _GIVEN_UP_SEC = 30
+# A starting gateway gives these to hosts that it admits a moment later.
+_PASSING_REASONS = {"unknown_subsystem", "not_listed", "no_listener"}
+_MOST_PROBLEMS = 10
 
 _EXPLANATIONS = {
     "unknown_subsystem": "there is no such subsystem",
@@ -99,3 +104,14 @@ class Refusals:
             replace(each, admitted=True) if each.host_nqn in connected.get(each.subsystem_nqn, ()) else each
             for each in self.listed
         ]
+
+    def problems(self, state: State) -> list[Problem]:
+        """Only for hosts that are meant to get in, or any stranger could spoil the health."""
+        found: dict[str, Problem] = {}
+        for each in sorted(self.listed, key=lambda each: (each.first, each.key)):
+            scope = state.scope(each.subsystem_nqn)
+            wanted = scope.allows_host(each.host_nqn) if each.reason == "no_room" else scope.get(Host, each.host_nqn)
+            if wanted and each.is_current and each.reason not in _PASSING_REASONS:
+                name = f"{each.subsystem_nqn}/{each.host_nqn}"
+                found[name] = Problem("refused", name, str(each), int(each.first))
+        return list(found.values())[:_MOST_PROBLEMS]

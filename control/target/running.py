@@ -14,6 +14,7 @@ from control.target.network import Interface
 from control.target.process import Target
 from control.target.reconciler import Reconciler
 from control.target.refusals import Refusal, Refusals
+from control.target.waits import InFlight
 
 _WATCHER_TIMEOUT_MS = 2000
 
@@ -104,6 +105,23 @@ class RunningTarget:
 
     def set_detoured(self, subsystems: frozenset[str]) -> None:
         self._reconciler.serving.set_detoured(subsystems)
+
+    # Commands
+
+    async def in_flight(self, by: str, nqn: str = "") -> list[InFlight]:
+        """Grouped by "namespace", "host" or "osd"."""
+        return await self._reconciler.waits.in_flight(by, nqn)
+
+    async def sample_waits(self) -> None:
+        await self._reconciler.waits.sample()
+
+    def last_sampled(self) -> float:
+        """By `time.monotonic`."""
+        return self._reconciler.waits.sampled
+
+    def symptoms(self) -> list[Problem]:
+        """What hosts suffer: I/O that is stuck, slow, throttled or out of room, and refusals. A few of each kind."""
+        return self._reconciler.waits.problems + self._refusals.problems(self._reconciler.context.state)
 
     # Listeners
 

@@ -10,7 +10,7 @@ groups:
           summary: "The gateway on {{ $labels.instance }} does not answer"
 
       - alert: NVMeoFTargetFailing
-        expr: ceph_nvmeof_degraded{kind="gateway"} == 1
+        expr: ceph_nvmeof_degraded{kind=~"gateway|target"} == 1
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -30,8 +30,77 @@ groups:
         annotations:
           summary: "The gateway on {{ $labels.instance }} cannot open namespace {{ $labels.object }}"
 
+      - alert: NVMeoFIOStuck
+        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind="stuck"}) == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "I/O to namespace {{ $labels.object }} is stuck; `nvmeof-cli status` names the OSD"
+
+      - alert: NVMeoFIOSlow
+        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind="slow"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "I/O to namespace {{ $labels.object }} is slow; `nvmeof-cli status` names the OSD"
+
+      - alert: NVMeoFPoolFull
+        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind=~"full|pool"}) == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "Writes to {{ $labels.object }} wait for room"
+
+      - alert: NVMeoFLimitReached
+        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind="throttled"}) == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Namespace {{ $labels.object }} is held back by its QoS limit"
+
+      - alert: NVMeoFHostWithoutPath
+        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind="path"}) == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "A host cannot reach the gateway that serves its namespaces: {{ $labels.object }}"
+
+      - alert: NVMeoFHostWithOnePath
+        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind="one-path"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A host would lose its namespaces with one gateway: {{ $labels.object }}"
+
+      - alert: NVMeoFHostRefused
+        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind="refused"}) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A host that should get in is refused: {{ $labels.object }}"
+
+      - alert: NVMeoFCephSilent
+        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind=~"ceph|monitors"}) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Ceph does not answer a gateway: {{ $labels.object }}"
+
+      - alert: NVMeoFKeyServerDown
+        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind="key-server"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Encrypted images could not be opened again: {{ $labels.object }}"
+
+      - alert: NVMeoFTargetRestarted
+        expr: max by (cluster, object) (max_over_time(ceph_nvmeof_degraded{kind="restart"}[10m])) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "The target of {{ $labels.object }} has ended and was started again"
+
       - alert: NVMeoFFailoverStuck
-        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind="fence"}) == 1
+        expr: max by (cluster, object) (ceph_nvmeof_degraded{kind=~"fence|failover"}) == 1
         for: 1m
         labels: {severity: critical}
         annotations:

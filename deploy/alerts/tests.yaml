@@ -149,3 +149,67 @@ tests:
           - exp_labels: {severity: info, bdev_name: busy, path: librbd}
             exp_annotations:
               summary: busy is busy, and all of its I/O takes the slower path through librbd
+
+  - name: each culprit has its own alert
+    input_series:
+      - {series: 'ceph_nvmeof_degraded{instance="a", kind="stuck", object="stuck1"}', values: 1x20}
+      - {series: 'ceph_nvmeof_degraded{instance="a", kind="slow", object="slow1"}', values: 1x20}
+      - {series: 'ceph_nvmeof_degraded{instance="a", kind="full", object="full1"}', values: 1x20}
+      - {series: 'ceph_nvmeof_degraded{instance="a", kind="throttled", object="throttled1"}', values: 1x20}
+      - {series: 'ceph_nvmeof_degraded{instance="a", kind="path", object="path1"}', values: 1x20}
+      - {series: 'ceph_nvmeof_degraded{instance="a", kind="one-path", object="one-path1"}', values: 1x20}
+      - {series: 'ceph_nvmeof_degraded{instance="a", kind="refused", object="refused1"}', values: 1x20}
+      - {series: 'ceph_nvmeof_degraded{instance="a", kind="ceph", object="ceph1"}', values: 1x20}
+      - {series: 'ceph_nvmeof_degraded{instance="a", kind="key-server", object="key-server1"}', values: 1x20}
+      - {series: 'ceph_nvmeof_degraded{instance="a", kind="restart", object="restart1"}', values: 1x20}
+    alert_rule_test:
+      - alertname: NVMeoFIOStuck
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, object: stuck1}
+            exp_annotations: {summary: "I/O to namespace stuck1 is stuck; `nvmeof-cli status` names the OSD"}
+      - alertname: NVMeoFIOSlow
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, object: slow1}
+            exp_annotations: {summary: "I/O to namespace slow1 is slow; `nvmeof-cli status` names the OSD"}
+      - alertname: NVMeoFPoolFull
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, object: full1}
+            exp_annotations: {summary: "Writes to full1 wait for room"}
+      - alertname: NVMeoFLimitReached
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: info, object: throttled1}
+            exp_annotations: {summary: "Namespace throttled1 is held back by its QoS limit"}
+      - alertname: NVMeoFHostWithoutPath
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, object: path1}
+            exp_annotations: {summary: "A host cannot reach the gateway that serves its namespaces: path1"}
+      - alertname: NVMeoFHostWithOnePath
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, object: one-path1}
+            exp_annotations: {summary: "A host would lose its namespaces with one gateway: one-path1"}
+      - alertname: NVMeoFHostRefused
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, object: refused1}
+            exp_annotations: {summary: "A host that should get in is refused: refused1"}
+      - alertname: NVMeoFCephSilent
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, object: ceph1}
+            exp_annotations: {summary: "Ceph does not answer a gateway: ceph1"}
+      - alertname: NVMeoFKeyServerDown
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, object: key-server1}
+            exp_annotations: {summary: "Encrypted images could not be opened again: key-server1"}
+      - alertname: NVMeoFTargetRestarted
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, object: restart1}
+            exp_annotations: {summary: "The target of restart1 has ended and was started again"}

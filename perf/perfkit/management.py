@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import errno
+import itertools
 import multiprocessing
 import os
 import random
+import resource
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
@@ -26,6 +28,7 @@ from .processes import usage
 from .setup import new_cluster, open_subsystem
 from .tables import print_heading, print_row
 
+HEALTH_SAMPLES = 100
 IMAGE_BYTES = 64 * MIB
 PATIENCE_S = 900
 
@@ -149,6 +152,37 @@ def compare(lab: Lab, options: argparse.Namespace) -> None:
     print_row("Resident memory, threads", *("{} MiB, {}".format(*side.usage()) for side in sides), "")
 
 
+def time_commands(gateway: Gateway, commands: Iterable[str], circumstance: str = "") -> None:
+    for command in commands:
+        seconds = [timed(partial(gateway.cli, *command.split())) for _ in range(3)]
+        print_row(f"`nvmeof-cli {command}`{circumstance}", shown(seconds))
+
+
+def time_health(lab: Lab, gateway: Gateway, nqns: list[str], connections: int) -> None:
+    def busy_seconds() -> float:
+        stats = gateway.spdk("thread_get_stats")
+        return float(sum(thread["busy"] for thread in stats["threads"]) / stats["tick_rate"])
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with contextlib.ExitStack() as stack:
+        hosts = [
+            stack.enter_context(Controller(gateway.addr, nqn, host_nqn=f"nqn.2016-06.io.spdk:host{number}"))
+            for number, nqn in zip(range(connections), itertools.cycle(nqns))
+        ]
+        time_commands(gateway, ("version", "status", "health", "events"), f", with {connections} hosts connected")
+        print_row("Their call alone", shown([timed(gateway.api.get_status) for _ in range(9)]))
+        commands = [host.write_command(1, number, bytes(512)) for number, host in enumerate(hosts)]
+        with lab.osds_paused():
+            writes = [host.submit(command) for host, command in zip(hosts, commands, strict=True)]
+            before = busy_seconds()
+            for _ in range(HEALTH_SAMPLES):
+                gateway.spdk("gateway_get_in_flight", by="namespace")
+            sample = (busy_seconds() - before) / HEALTH_SAMPLES
+        print_row("Reactors' time for each second's sample, with a write of each host stuck", shown([sample]))
+        for write in writes:
+            write.result(120).check()
+
+
 def scale(lab: Lab, options: argparse.Namespace) -> None:
     side = Side(lab, "ours")
     nqns = [side.subsystem() for _ in range(options.subsystems)]
@@ -163,10 +197,10 @@ def scale(lab: Lab, options: argparse.Namespace) -> None:
     print_row("Ratio", f"{statistics.median(adds[-64:]) / statistics.median(adds[:64]):.2f}")
     print_row(f"The {total - len(adds)} between, 8 at a time", shown([filling]))
     print_row("List all", shown([timed(partial(side.gateway.api.list_namespaces, subsystem="*")) for _ in range(3)]))
-    for command in ("status", "export", "namespace list"):
-        print_row(f"`nvmeof-cli {command}`", shown([timed(partial(side.gateway.cli, *command.split()))]))
+    time_commands(side.gateway, ("status", "export", "namespace list"))
     print_row("Resident MiB, threads, open files: with no namespace", empty)
     print_row("The same with all", side.usage())
+    time_health(lab, side.gateway, nqns, options.connections)
     if total == side.gateway.api.get_gateway_info().max_namespaces:
         images = rbd.RBD().list(lab.ioctx)
         reply = side.gateway.raw.namespace_add(**side.request(nqns[0]), create_image=True, size=IMAGE_BYTES)
@@ -239,6 +273,7 @@ def main() -> None:
     parser.add_argument("--namespaces", type=int, default=512, help="compare: how many to start with; half are listed")
     parser.add_argument("--restarts", type=int, default=1, help="compare: timed starts")
     parser.add_argument("--subsystems", type=int, default=128, help="scale: at least 4; each gets 32 namespaces")
+    parser.add_argument("--connections", type=int, default=1000, help="scale: hosts, while `status` is timed")
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 6), help="latency: each adds 100")
     parser.add_argument("--period", type=float, default=0, help="latency: seconds from one add to the next")
     options = parser.parse_args()

@@ -101,5 +101,5 @@ void lane_note_answer(struct lane *lane);
 void lane_note_sent(struct rbd_io *io);
 void lane_note_returned(struct rbd_io *io);
 
-/* App thread. Whether the engines still have a command that they got before then, by coarse_now_ms(). */
+/* Any thread. Whether the engines still have a command that they got before then, by coarse_now_ms(). */
 bool lanes_have_command_from_before(struct rbd_bdev *rbd, uint64_t time_ms);

@@ -58,6 +58,13 @@ uint64_t limits_commands_within(const struct limits *limits, enum direction dire
     return spdk_min(by_commands, spdk_min(by_bytes, by_direction));
 }
 
+bool limits_are_reached(const struct limits *limits, enum direction direction, uint64_t now)
+{
+    return limits->any &&
+           (limits->booked_until_ns[LIMIT_COMMANDS] > now || limits->booked_until_ns[LIMIT_BYTES] > now ||
+            limits->booked_until_ns[limit_of(direction)] > now);
+}
+
 void limits_cancel_bookings(struct limits *limits, uint64_t now)
 {
     for (int i = 0; i < LIMIT_COUNT; i++)

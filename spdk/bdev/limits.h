@@ -39,5 +39,8 @@ uint64_t limits_book(struct limits *limits, enum direction direction, uint64_t b
 uint64_t limits_commands_within(const struct limits *limits, enum direction direction, uint64_t bytes,
                                 uint64_t span_ns);
 
+/* Whether a command that came now would have to wait. */
+bool limits_are_reached(const struct limits *limits, enum direction direction, uint64_t now);
+
 /* For when the waiting commands have failed, or are about to book again. */
 void limits_cancel_bookings(struct limits *limits, uint64_t now);

@@ -64,7 +64,7 @@ static struct spdk_nvmf_request *request_of(struct demand *demand)
 }
 
 /* A namespace can be removed at any time while it is paused on this reactor. */
-static struct rbd_bdev *active_bdev(const struct spdk_nvmf_request *req)
+struct rbd_bdev *demand_bdev_of(const struct spdk_nvmf_request *req)
 {
     const struct spdk_nvmf_qpair *qpair = req->qpair;
     uint32_t nsid = req->cmd->nvme_cmd.nsid;
@@ -85,7 +85,7 @@ static bool is_plain_transfer(const struct spdk_nvme_cmd *cmd)
     return (cmd->opc == SPDK_NVME_OPC_READ || cmd->opc == SPDK_NVME_OPC_WRITE) && !cmd->fuse;
 }
 
-static struct share_user user_of(const struct spdk_nvmf_request *req, struct rbd_bdev *rbd)
+struct share_user demand_user_of(const struct spdk_nvmf_request *req, struct rbd_bdev *rbd)
 {
     const struct spdk_nvme_cmd *cmd = &req->cmd->nvme_cmd;
     struct spdk_nvmf_ctrlr *ctrlr = req->qpair->ctrlr;
@@ -132,12 +132,12 @@ static bool may_take_buffers(struct spdk_nvmf_request *req, uint32_t length, voi
     uint32_t buffers = length <= unit ? 1 : spdk_divide_round_up(length, unit);
     struct shares *shares =
         spdk_min(length, unit) <= t_supply.small_bytes ? &t_supply.small_buffers : &t_supply.large_buffers;
-    struct rbd_bdev *rbd = active_bdev(req);
+    struct rbd_bdev *rbd = demand_bdev_of(req);
     bool is_limited = rbd && rbd->admission.limits.any && is_plain_transfer(&req->cmd->nvme_cmd);
 
     if (spdk_likely(!is_limited && share_take_if_plenty(shares, &demand->buffers, buffers)))
         return true;
-    struct share_user user = user_of(req, rbd);
+    struct share_user user = demand_user_of(req, rbd);
     if (is_limited) {
         enum direction direction = user.changes_data ? DIRECTION_WRITE : DIRECTION_READ;
         uint64_t commands = limits_commands_within(&rbd->admission.limits, direction, length, LIMITED_WINDOW_NS);
@@ -165,8 +165,8 @@ bool demand_may_take_requests(struct spdk_nvmf_request *req, void (*resume)(stru
     uint32_t ranges = cmd->cdw10_bits.dsm.nr + 1;
     if (demand->ranges.shares || share_take_if_plenty(&t_supply.ranges, &demand->ranges, ranges))
         return true;
-    struct rbd_bdev *rbd = active_bdev(req);
-    struct share_user user = user_of(req, rbd);
+    struct rbd_bdev *rbd = demand_bdev_of(req);
+    struct share_user user = demand_user_of(req, rbd);
     return share_take(&t_supply.ranges, &demand->ranges, ranges, &user, ranges_granted) ||
            wait_for_share(demand, resume, rbd);
 }

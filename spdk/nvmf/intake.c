@@ -6,6 +6,7 @@
 #include "bdev/admission.h"
 #include "bdev/room.h"
 #include "nvmf/demand.h"
+#include "nvmf/in_flight.h"
 #include "nvmf/pacing.h"
 #include "nvmf/reservation.h"
 #include "nvmf/stale.h"
@@ -86,6 +87,7 @@ static int take_in(struct spdk_nvmf_request *req, struct spdk_nvmf_ns *ns)
     struct rbd_bdev *rbd = rbd_bdev_of(ns->bdev);
 
     pacing_note_command(req);
+    in_flight_note_intake(req);
     /* The first of a fused pair does nothing until the second arrives. */
     if (!rbd || req->cmd->nvme_cmd.fuse == SPDK_NVME_CMD_FUSE_FIRST)
         return PROCEED;

@@ -21,6 +21,7 @@ from .clones import CloneUser, make_golden
 from .cluster import OSDS, SECURE_OSD, Cluster
 from .faults import FAULTS
 from .fences import FenceCheck
+from .honesty import HealthCheck
 from .hosts import Host, Totals, read_command
 from .limits import Harm, Verdicts, Wait
 from .tenants import KEY_CONFIG, Tenants
@@ -69,9 +70,11 @@ class Chaos:
         self.regions = list(dict.fromkeys(each.region for each in self.workloads))
         # What the faults on one flow or one namespace aim at.
         self.contested = [each for each in self.regions if self._is_shared(each)] or self.regions
+        steady = [*self.workloads, *self.tenants.bystanders]
+        hosts = {each.host for each in steady if not isinstance(each, Succession)}
         golden = make_golden(lab, seed)
         self.clone_users = {gateway: CloneUser(self, golden, gateway) for gateway in lab.gateways}
-        self._threads = [*self.workloads, *self.tenants.bystanders, *self.clone_users.values()]
+        self._threads = [*steady, *self.clone_users.values(), HealthCheck(lab.gateways, hosts, self.totals)]
         for thread in self._threads:
             lab.cleanups.callback(thread.ending.set)
             thread.start()

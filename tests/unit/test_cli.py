@@ -97,10 +97,10 @@ def test_a_table_fits_and_loses_no_text_of_a_column_that_must_stay(seed):
 
 def test_top_keeps_whole_names_at_80_columns():
     nqn = "nqn.2014-08.org.nvmexpress:uuid:6f1c1f0e-7a54-4a0e-9d3c-0c6f1e2b3a4d"
-    lines = render(COLUMNS, [Rates(nqn, nsid, "rbd/disk") for nsid in (1, 2)], False, 80).splitlines()
+    lines = render(COLUMNS["namespace"], [Rates(nqn, nsid, "rbd/disk") for nsid in (1, 2)], False, 80).splitlines()
     assert (lines[1], [line.split()[0] for line in lines[2:]]) == (nqn, ["1", "2"])
     assert max(map(len, lines)) <= 80
-    assert "NSID" in render(COLUMNS, [], False, 80)
+    assert "NSID" in render(COLUMNS["namespace"], [], False, 80)
 
 
 @pytest.fixture

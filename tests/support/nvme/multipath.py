@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from .controller import CHANGED_NAMESPACES_LOG, Controller
 from .wire import Ana, Command, Completion, NvmeError, Status
@@ -15,6 +16,13 @@ MAX_RETRIES = 5  # Linux's, for errors that are not path errors.
 POLL_S = 0.02
 
 Build = Callable[[Controller], Command | tuple[Command, Command]]  # One command, or a fused pair.
+
+
+class Pending(NamedTuple):
+    """A command, through all of its attempts."""
+
+    nsid: int
+    began: float
 
 
 class Path:
@@ -64,6 +72,7 @@ class Multipath:
         self.io_timeout_s, self.give_up_s = io_timeout_s, give_up_s
         self.paths = [Path(address, nqn, {"timeout_s": 5} | options) for address in addresses]
         self.completed = collections.Counter()  # By address.
+        self.pending: set[Pending] = set()
 
     def close(self, wait: bool = True) -> None:
         """`wait` is for attempts to connect, which last seconds if a gateway is silent."""
@@ -106,6 +115,13 @@ class Multipath:
 
         Each attempt calls `build`, and then `attempted` with its answer, if it got one.
         """
+        self.pending.add(command := Pending(nsid, time.monotonic()))
+        try:
+            return self._retry(nsid, build, queue_id, attempted)
+        finally:
+            self.pending.discard(command)
+
+    def _retry(self, nsid: int, build: Build, queue_id: int, attempted: Callable) -> Completion:
         deadline, retries = time.monotonic() + self.give_up_s, 0
         while time.monotonic() < deadline:
             for path in self.optimized(nsid):
