@@ -5,6 +5,7 @@ import random
 import pytest
 import rbd
 from support.direct import BLOCK, KIB, MIB, OBJECT, Disk, assert_object_map_is_right, create_image, lockers
+from support.modelled import differences
 from support.waiting import wait_for
 
 SIZE = 8 * OBJECT
@@ -112,6 +113,15 @@ def test_a_cache_that_is_off_or_too_small_changes_no_data(lab, megabytes):
     for _ in range(2):
         assert read_all_direct(disk, 4 * MIB) == lab.image_bytes("large")
     assert cache(lab)["used_bytes"] <= cache(lab)["capacity_bytes"] <= megabytes * MIB
+
+
+def test_a_parents_map_that_is_made_anew_is_not_believed(lab, golden):
+    """It is empty until it is rebuilt, and nobody tells the users of the clone."""
+    disk, expected = Disk(lab, clone(lab, golden, "image")), lab.image_bytes(golden)
+    assert disk.read_until_direct(0, BLOCK) == expected[:BLOCK]
+    lab.rbd("feature", "disable", golden, "fast-diff", "object-map")
+    lab.rbd("feature", "enable", golden, "object-map")
+    assert differences(read_all_direct(disk), expected) == []
 
 
 def test_a_resize_cuts_the_parent_off(lab, golden):

@@ -62,7 +62,6 @@ static struct ancestor *add_ancestor(const struct ceph_session *session, const s
         .stripes_per_object = (UINT64_C(1) << facts->order) / facts->stripe_unit,
         .table = table,
         .objects = {.pool = facts->data_pool, .snapshot = generation->snapshot},
-        .has_valid_map = facts->features & RBD_FEATURE_OBJECT_MAP && facts->flags == 0,
         .generation = *generation,
         .session = session,
     };

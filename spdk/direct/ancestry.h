@@ -20,7 +20,6 @@ struct ancestor {
     uint64_t stripe_unit, stripe_count, stripes_per_object;
     struct object_table *table;
     struct object_set objects;
-    bool has_valid_map;
     struct generation generation;
     const struct ceph_session *session;
 

@@ -33,8 +33,8 @@ static int check_batch(struct job *job)
     STAILQ_FOREACH (hole, &direct->holes.batch, entry) {
         struct ancestor *ancestor = hole->ancestor;
 
-        if (ancestor->has_valid_map && object_table_lacks_page(ancestor->table, hole->object))
-            stored_map_load(direct->image->client->rados, &ancestor->generation, ancestor->table, hole->object);
+        if (object_table_lacks_page(ancestor->table, hole->object))
+            stored_map_load_ancestor(direct->image->client->rados, ancestor, hole->object);
         if (object_state(ancestor->table, hole->object) == OBJECT_ABSENT)
             continue;
         if (ancestor != last_asked)

@@ -4,30 +4,56 @@
 
 #include "rbd/fenced.h"
 
-static void load_nothing(struct object_table *table, uint64_t object)
-{
-    object_table_learn_page(table, object, (struct reader){0}, (struct reader){0});
-}
+/* Without a header it teaches nothing. */
+struct stored_page {
+    size_t header_bytes, state_bytes;
+    char header[STORED_HEADER_BYTES], states[STORED_PAGE_BYTES];
+};
 
-void stored_map_load(rados_t rados, const struct generation *generation, struct object_table *table, uint64_t object)
+static void read_page(rados_t rados, const struct generation *generation, uint64_t object, struct stored_page *page)
 {
-    char name[OBJECT_MAP_NAME_BYTES], header[STORED_HEADER_BYTES], states[STORED_PAGE_BYTES];
-    size_t header_bytes = 0, state_bytes = 0;
+    char name[OBJECT_MAP_NAME_BYTES];
     rados_ioctx_t pool;
 
     generation_name_object_map(generation, name);
     if (generation_open_pool(rados, generation, &pool) < 0)
-        return load_nothing(table, object);
+        return;
     rados_read_op_t op = rados_create_read_op();
-    rados_read_op_read(op, 0, sizeof(header), header, &header_bytes, NULL);
-    rados_read_op_read(op, sizeof(header) + object / OBJECTS_PER_PAGE * sizeof(states), sizeof(states), states,
-                       &state_bytes, NULL);
+    rados_read_op_read(op, 0, STORED_HEADER_BYTES, page->header, &page->header_bytes, NULL);
+    rados_read_op_read(op, STORED_HEADER_BYTES + object / OBJECTS_PER_PAGE * STORED_PAGE_BYTES, STORED_PAGE_BYTES,
+                       page->states, &page->state_bytes, NULL);
     if (exit_if_fenced(rados_read_op_operate(op, pool, name, 0)) < 0)
-        header_bytes = 0;
+        page->header_bytes = 0;
     rados_release_read_op(op);
     rados_ioctx_destroy(pool);
-    object_table_learn_page(table, object, (struct reader){(uint8_t *)header, header_bytes},
-                            (struct reader){(uint8_t *)states, state_bytes});
+}
+
+static void learn_page(struct object_table *table, uint64_t object, const struct stored_page *page)
+{
+    object_table_learn_page(table, object, (struct reader){(const uint8_t *)page->header, page->header_bytes},
+                            (struct reader){(const uint8_t *)page->states, page->state_bytes});
+}
+
+static bool has_valid_map(rados_t rados, const struct generation *snapshot)
+{
+    struct generation_facts facts;
+
+    return generation_read(rados, snapshot, &facts) == 0 && facts.features & RBD_FEATURE_OBJECT_MAP && facts.flags == 0;
+}
+
+void stored_map_load_ancestor(rados_t rados, struct ancestor *ancestor, uint64_t object)
+{
+    struct stored_page page = {0};
+
+    /*
+     * Enabling the feature gives each snapshot an empty map, flagged invalid until it is rebuilt. Clones hear of
+     * neither, and either may come between two of these reads.
+     */
+    if (has_valid_map(rados, &ancestor->generation))
+        read_page(rados, &ancestor->generation, object, &page);
+    if (page.header_bytes && !has_valid_map(rados, &ancestor->generation))
+        page.header_bytes = 0;
+    learn_page(ancestor->table, object, &page);
 }
 
 static struct direct_image *image_of(struct job *job)
@@ -54,11 +80,11 @@ static int load(struct job *job)
 {
     struct direct_image *direct = image_of(job);
     struct generation head = generation_at_head(direct->image->pool, direct->image->id);
+    struct stored_page page = {0};
 
     if (may_trust_map(direct))
-        stored_map_load(direct->image->client->rados, &head, direct->loader.table, direct->loader.object);
-    else
-        load_nothing(direct->loader.table, direct->loader.object);
+        read_page(direct->image->client->rados, &head, direct->loader.object, &page);
+    learn_page(direct->loader.table, direct->loader.object, &page);
     return 0;
 }
 
