@@ -1,4 +1,4 @@
-"""A clone whose parent is flattened while it is exported, after which the grandparent's snapshot goes."""
+"""A clone whose parent is flattened or migrated while it is exported, after which the old data is removed."""
 
 import random
 
@@ -31,4 +31,24 @@ def test_reads_and_copy_ups_find_the_parents_data_and_zeros(lab, direct):
         clone.data[offset : offset + BLOCK] = b"n" * BLOCK
     for offset in range(0, SIZE, OBJECT):
         clone.check_read(offset, disk.read(offset, OBJECT))
+    clone.verify()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("options", [(), ("--flatten",)])
+def test_reads_and_copy_ups_follow_a_migration_of_the_parent(lab, options):
+    """The clone's users hear only that it is prepared."""
+    oldest = ModelledImage(lab, "oldest", Layout(), SIZE)
+    oldest.write(0, random.Random(0).randbytes(5 * OBJECT))
+    parent = ModelledImage(lab, "parent", Layout(), parent=oldest)
+    parent.write(OBJECT, bytes(OBJECT) + random.Random(1).randbytes(2 * OBJECT))
+    clone = ModelledImage(lab, "clone", Layout(), parent=parent)
+    disk = Disk(lab, clone.name)
+    for step in (("prepare", *options, "parent"), ("execute", "--no-progress"), ("commit", "--no-progress", "--force")):
+        lab.rbd("migration", *step, "moved", "--rbd-default-clone-format=2")
+        for offset in range(0, SIZE, OBJECT):
+            clone.check_read(offset, disk.read(offset, OBJECT))
+    for offset in range(0, SIZE, OBJECT):
+        disk.write(offset, b"n" * BLOCK)
+        clone.data[offset : offset + BLOCK] = b"n" * BLOCK
     clone.verify()

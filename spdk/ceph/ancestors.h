@@ -17,23 +17,25 @@ static void visit_inheriting_ancestors(void *handle, auto visit)
         std::unique_lock guard(ancestor->image_lock);
         auto snapshot = ancestor->snap_info.find(ancestor->snap_id);
 
-        if (snapshot != ancestor->snap_info.end() && ancestor->migration_info.empty() &&
-            snapshot->second.parent.overlap)
+        if (snapshot != ancestor->snap_info.end() && snapshot->second.parent.overlap)
             visit(*ancestor, snapshot->second);
     }
 }
 
 void ceph_distrust_ancestors_maps(void *handle)
 {
-    visit_inheriting_ancestors(handle, [](auto &, auto &snapshot) { snapshot.flags |= RBD_FLAG_OBJECT_MAP_INVALID; });
+    visit_inheriting_ancestors(handle, [](librbd::ImageCtx &ancestor, auto &snapshot) {
+        if (ancestor.migration_info.empty())
+            snapshot.flags |= RBD_FLAG_OBJECT_MAP_INVALID;
+    });
 }
 
-bool ceph_find_late_ancestor(void *handle, unsigned index, generation *found)
+bool ceph_find_unsettled_ancestor(void *handle, unsigned index, generation *found)
 {
     unsigned count = 0;
 
     visit_inheriting_ancestors(handle, [&](librbd::ImageCtx &ancestor, auto &) {
-        if (!ancestor.parent->parent || count++ != index)
+        if ((!ancestor.parent->parent && ancestor.migration_info.empty()) || count++ != index)
             return;
         *found = {ancestor.md_ctx.get_id(), "", "", ancestor.snap_id};
         ancestor.md_ctx.get_namespace().copy(found->namespace_name, GENERATION_NAME_BYTES - 1);
@@ -42,10 +44,13 @@ bool ceph_find_late_ancestor(void *handle, unsigned index, generation *found)
     return count > index;
 }
 
-void ceph_cut_line_above(void *handle, const generation *flattened)
+void ceph_correct_ancestor(void *handle, const generation *which, bool has_parent)
 {
     visit_inheriting_ancestors(handle, [&](librbd::ImageCtx &ancestor, auto &snapshot) {
-        if (ancestor.md_ctx.get_id() == flattened->pool && ancestor.id == flattened->id)
+        if (ancestor.md_ctx.get_id() != which->pool || ancestor.id != which->id)
+            return;
+        snapshot.flags |= RBD_FLAG_OBJECT_MAP_INVALID;
+        if (!has_parent)
             snapshot.parent.overlap = 0;
     });
 }

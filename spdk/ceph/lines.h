@@ -19,14 +19,14 @@ struct generation {
 
 /* These take an rbd_image_t and block briefly. They do nothing with other libraries than the target was built for. */
 
-/* Makes librbd ask the OSDs for every object of each ancestor that is a clone itself. */
+/* Makes librbd ask the OSDs for every object of each ancestor that is a clone itself, and not migrating. */
 void ceph_distrust_ancestors_maps(void *handle);
 
-/* Finds the `index`th of the ancestors that have a grandparent. */
-bool ceph_find_late_ancestor(void *handle, unsigned index, struct generation *found);
+/* Finds the `index`th of the ancestors that have a grandparent, or were migrating when librbd opened them. */
+bool ceph_find_unsettled_ancestor(void *handle, unsigned index, struct generation *found);
 
-/* librbd then inherits nothing through that ancestor. */
-void ceph_cut_line_above(void *handle, const struct generation *flattened);
+/* Makes librbd ask the OSDs for every object of that ancestor, and inherit through it only if it has a parent. */
+void ceph_correct_ancestor(void *handle, const struct generation *which, bool has_parent);
 
 #ifdef __cplusplus
 }

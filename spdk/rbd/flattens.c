@@ -12,7 +12,7 @@
 void flattens_prepare(struct rbd_image *image, void *handle)
 {
     ceph_distrust_ancestors_maps(handle);
-    image->line.is_long = ceph_find_late_ancestor(handle, 0, &(struct generation){0});
+    image->line.is_unsettled = ceph_find_unsettled_ancestor(handle, 0, &(struct generation){0});
 }
 
 static struct rbd_image *image_of(struct job *job)
@@ -27,9 +27,9 @@ static int look(struct job *job)
     struct generation ancestor;
     struct generation_facts facts;
 
-    for (unsigned i = 0; ceph_find_late_ancestor(handle, i, &ancestor); i++) {
-        if (generation_read(image->client->rados, &ancestor, &facts) == 0 && facts.overlap == 0)
-            ceph_cut_line_above(handle, &ancestor);
+    for (unsigned i = 0; ceph_find_unsettled_ancestor(handle, i, &ancestor); i++) {
+        if (generation_read(image->client->rados, &ancestor, &facts) == 0 && !facts.is_being_copied)
+            ceph_correct_ancestor(handle, &ancestor, facts.overlap || facts.features & RBD_FEATURE_MIGRATING);
     }
     image->line.trusted_until_ms = coarse_now_ms() + TRUST_MS;
     return 0;
@@ -67,7 +67,7 @@ static void arrive(struct letter *letter)
 
 bool flattens_look_first(struct rbd_image *image, struct rbd_request *request)
 {
-    if (spdk_likely(!image->line.is_long) || coarse_now_ms() < image->line.trusted_until_ms)
+    if (spdk_likely(!image->line.is_unsettled) || coarse_now_ms() < image->line.trusted_until_ms)
         return false;
     *image_slot(request) = image;
     request->letter.deliver = arrive;

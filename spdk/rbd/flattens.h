@@ -4,10 +4,13 @@
  *
  *  - by that ancestor's old object map, it would pass over the objects that the flatten has made;
  *  - a flatten makes no object for zeros. It would look for those in the removed snapshot, and then in that one's
- * parent, whose data the zeros had replaced.
+ *    parent, whose data the zeros had replaced.
  *
  * So it is kept from using such maps, and a line that is long enough for the second is read again while librbd has
  * work.
+ *
+ * Nor does it hear that the migration of a parent has been carried out, after which the source is removed. So such a line
+ * is read again too. Until then the old map is needed: it passes over objects that are half copied.
  */
 #pragma once
 

@@ -2,10 +2,13 @@
 
 #include "spdk/stdinc.h"
 
+#include <rbd/librbd.h>
+
 #include "msgr/wire.h"
 #include "rbd/fenced.h"
 
 #define VERSION_BYTES (1 + 1 + 4)
+#define MIGRATION_EXECUTED 4
 
 /* The methods of Ceph's RBD class (src/cls/rbd/cls_rbd.cc) that are called. A head needs those before FEATURES. */
 enum method {
@@ -18,7 +21,8 @@ enum method {
     PREFIX,
     PROTECTION,
     SNAPSHOT,
-    STRIPING,
+    STRIPING, /* from here on, they fail for an image that lacks the feature */
+    MIGRATION,
     METHOD_COUNT
 };
 
@@ -28,6 +32,7 @@ static const char *const METHOD_NAMES[METHOD_COUNT] = {
     [FLAGS] = "get_flags",          [SIZE] = "get_size",
     [PREFIX] = "get_object_prefix", [PROTECTION] = "get_protection_status",
     [SNAPSHOT] = "snapshot_get",    [STRIPING] = "get_stripe_unit_count",
+    [MIGRATION] = "migration_get",
 };
 
 struct generation generation_at_head(rados_ioctx_t pool, const char *image_id)
@@ -96,6 +101,19 @@ static uint32_t decode_child_count(struct reader *info)
     return get_u32(info);
 }
 
+/* From a cls::rbd::MigrationSpec. */
+static uint8_t decode_migration_state(struct reader *spec)
+{
+    uint32_t length;
+
+    get_bytes(spec, VERSION_BYTES + 1 + 8); /* which side this is, and the other's pool */
+    for (int names = 0; names < 3; names++)
+        get_blob(spec, &length);
+    get_bytes(spec, (size_t)get_u32(spec) * (8 + 8)); /* pairs of snapshots */
+    get_bytes(spec, 8 + 1 + 1);                       /* overlap, and whether to flatten and to mirror */
+    return get_u8(spec);
+}
+
 static void decode_snapshot(struct reader *answers, struct generation_facts *facts)
 {
     facts->features = get_u64(&answers[FEATURES]);
@@ -103,6 +121,7 @@ static void decode_snapshot(struct reader *answers, struct generation_facts *fac
     facts->order = get_u8(&answers[SIZE]) % 64;
     get_name(&answers[PREFIX], facts->prefix);
     facts->is_kept = get_u8(&answers[PROTECTION]) || decode_child_count(&answers[SNAPSHOT]);
+    facts->is_being_copied = facts->features & RBD_FEATURE_MIGRATING && decode_migration_state(&answers[MIGRATION]) != MIGRATION_EXECUTED;
     facts->stripe_unit = get_u64(&answers[STRIPING]) ?: UINT64_C(1) << facts->order;
     facts->stripe_count = get_u64(&answers[STRIPING]) ?: 1;
     facts->object_count = (get_u64(&answers[SIZE]) >> facts->order) + facts->stripe_count;
@@ -125,8 +144,8 @@ int generation_read(rados_t rados, const struct generation *generation, struct g
         /* Those that take no snapshot ignore it. */
         rados_read_op_exec(op, "rbd", METHOD_NAMES[method], (const char *)&generation->snapshot,
                            sizeof(generation->snapshot), &buffers[method], &lengths[method], NULL);
-        if (method == STRIPING)
-            rados_read_op_set_flags(op, LIBRADOS_OP_FLAG_FAILOK); /* it fails for an image that is not striped */
+        if (method >= STRIPING)
+            rados_read_op_set_flags(op, LIBRADOS_OP_FLAG_FAILOK);
     }
     rc = exit_if_fenced(rados_read_op_operate(op, pool, header, 0));
     rados_release_read_op(op);

@@ -20,6 +20,7 @@ struct generation_facts {
     uint8_t order;
     char prefix[GENERATION_NAME_BYTES];
     bool is_kept; /* librbd will not remove it: it has clones, or is protected */
+    bool is_being_copied; /* by a migration that has yet to be carried out in full */
 };
 
 struct generation generation_at_head(rados_ioctx_t pool, const char *image_id);

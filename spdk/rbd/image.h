@@ -59,7 +59,7 @@ struct rbd_image {
 
     /* flattens.c's. Reactors read the atomics, and the rest is the app thread's. */
     struct {
-        atomic_bool is_long;
+        atomic_bool is_unsettled;
         _Atomic uint64_t trusted_until_ms;
         struct rbd_request_queue waiting;
         struct job job;
