@@ -1,6 +1,7 @@
 """A clone whose parent is flattened or migrated while it is exported, after which the old data is removed."""
 
 import random
+import struct
 
 import pytest
 from support.direct import BLOCK, OBJECT, Disk
@@ -32,6 +33,25 @@ def test_reads_and_copy_ups_find_the_parents_data_and_zeros(lab, direct):
     for offset in range(0, SIZE, OBJECT):
         clone.check_read(offset, disk.read(offset, OBJECT))
     clone.verify()
+
+
+@pytest.mark.long
+def test_a_copy_up_finds_zeros_while_a_flatten_removes_the_grandparent(lab):
+    """The flatten is done by hand, to stop before its last step. It has no data to copy."""
+    oldest = ModelledImage(lab, "oldest", Layout(), OBJECT)
+    oldest.write(0, b"o" * OBJECT)
+    grandparent = ModelledImage(lab, "grandparent", Layout(), parent=oldest)
+    grandparent.write(0, bytes(OBJECT))
+    parent = ModelledImage(lab, "parent", Layout(), parent=grandparent)
+    disk = Disk(lab, ModelledImage(lab, "clone", Layout(), parent=parent).name)
+
+    with grandparent.open() as above, parent.open() as flattened:
+        child = struct.pack("<qI", lab.ioctx.get_pool_id(), len(flattened.id())) + flattened.id().encode() + bytes(4)
+        arguments = struct.pack("<QBBI", above.snap_get_id(parent.origin), 2, 1, len(child)) + child
+        lab.ioctx.execute(f"rbd_header.{above.id()}", "rbd", "child_detach", arguments)
+    grandparent.remove()
+    disk.write(0, b"n" * BLOCK)
+    assert disk.read(0, 2 * BLOCK) == b"n" * BLOCK + bytes(BLOCK)
 
 
 @pytest.mark.long

@@ -20,18 +20,29 @@ static struct rbd_image *image_of(struct job *job)
     return SPDK_CONTAINEROF(job, struct rbd_image, line.job);
 }
 
+/* A flatten removes a parent that is in the trash, which can take minutes, before it says that there is none. */
+static bool has_parent(rados_t rados, const struct generation_facts *facts)
+{
+    struct generation_facts parent;
+
+    if (facts->features & RBD_FEATURE_MIGRATING)
+        return true; /* the source, at least */
+    return facts->overlap && generation_read(rados, &facts->parent, &parent) != -ENOENT;
+}
+
 static int look(struct job *job)
 {
     struct rbd_image *image = image_of(job);
     rbd_image_t handle = image->io_handle;
+    uint64_t began_ms = coarse_now_ms();
     struct generation ancestor;
     struct generation_facts facts;
 
     for (unsigned i = 0; ceph_find_unsettled_ancestor(handle, i, &ancestor); i++) {
         if (generation_read(image->client->rados, &ancestor, &facts) == 0 && !facts.is_being_copied)
-            ceph_correct_ancestor(handle, &ancestor, facts.overlap || facts.features & RBD_FEATURE_MIGRATING);
+            ceph_correct_ancestor(handle, &ancestor, has_parent(image->client->rados, &facts));
     }
-    image->line.trusted_until_ms = coarse_now_ms() + TRUST_MS;
+    image->line.trusted_until_ms = began_ms + TRUST_MS;
     return 0;
 }
 

@@ -9,8 +9,8 @@
  * So it is kept from using such maps, and a line that is long enough for the second is read again while librbd has
  * work.
  *
- * Nor does it hear that the migration of a parent has been carried out, after which the source is removed. So such a line
- * is read again too. Until then the old map is needed: it passes over objects that are half copied.
+ * Nor does it hear that the migration of a parent has been carried out, after which the source is removed. So such a
+ * line is read again too. Until then the old map is needed: it passes over objects that are half copied.
  */
 #pragma once
 

@@ -121,7 +121,8 @@ static void decode_snapshot(struct reader *answers, struct generation_facts *fac
     facts->order = get_u8(&answers[SIZE]) % 64;
     get_name(&answers[PREFIX], facts->prefix);
     facts->is_kept = get_u8(&answers[PROTECTION]) || decode_child_count(&answers[SNAPSHOT]);
-    facts->is_being_copied = facts->features & RBD_FEATURE_MIGRATING && decode_migration_state(&answers[MIGRATION]) != MIGRATION_EXECUTED;
+    facts->is_being_copied =
+        facts->features & RBD_FEATURE_MIGRATING && decode_migration_state(&answers[MIGRATION]) != MIGRATION_EXECUTED;
     facts->stripe_unit = get_u64(&answers[STRIPING]) ?: UINT64_C(1) << facts->order;
     facts->stripe_count = get_u64(&answers[STRIPING]) ?: 1;
     facts->object_count = (get_u64(&answers[SIZE]) >> facts->order) + facts->stripe_count;

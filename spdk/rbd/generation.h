@@ -19,7 +19,7 @@ struct generation_facts {
     uint64_t object_count; /* or a few more */
     uint8_t order;
     char prefix[GENERATION_NAME_BYTES];
-    bool is_kept; /* librbd will not remove it: it has clones, or is protected */
+    bool is_kept;         /* librbd will not remove it: it has clones, or is protected */
     bool is_being_copied; /* by a migration that has yet to be carried out in full */
 };
 
