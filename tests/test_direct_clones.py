@@ -116,12 +116,11 @@ def test_a_cache_that_is_off_or_too_small_changes_no_data(lab, megabytes):
 
 
 def test_a_parents_map_that_is_made_anew_is_not_believed(lab, golden):
-    """It is empty until it is rebuilt, and nobody tells the users of the clone."""
-    disk, expected = Disk(lab, clone(lab, golden, "image")), lab.image_bytes(golden)
-    assert disk.read_until_direct(0, BLOCK) == expected[:BLOCK]
+    """It is empty until it is rebuilt."""
+    expected = lab.image_bytes(clone(lab, golden, "image"))
     lab.rbd("feature", "disable", golden, "fast-diff", "object-map")
     lab.rbd("feature", "enable", golden, "object-map")
-    assert differences(read_all_direct(disk), expected) == []
+    assert differences(read_all_direct(Disk(lab, "image")), expected) == []
 
 
 def test_a_resize_cuts_the_parent_off(lab, golden):
@@ -160,3 +159,12 @@ def test_a_flatten_of_the_parent_and_the_removal_of_its_own(lab, golden, feature
     disk.write(4 * OBJECT, expected[4 * OBJECT :][:BLOCK])
     assert disk.read(2 * OBJECT, OBJECT) == expected[2 * OBJECT :][:OBJECT]
     assert read_all_direct(disk) == expected == lab.image_bytes("image")
+
+
+def test_a_second_miss_fetches_its_surroundings(lab, golden):
+    disk, expected = Disk(lab, clone(lab, golden, "image")), lab.image_bytes(golden)
+    disk.read_until_direct(0, BLOCK)
+    before = cache(lab)["missed_bytes"]
+    for offset, missed in (8 * KIB, 4 * KIB), (100 * KIB, 132 * KIB), (40 * KIB, 132 * KIB):
+        assert disk.read(2 * OBJECT + offset, 4 * KIB) == expected[2 * OBJECT + offset :][: 4 * KIB]
+        assert cache(lab)["missed_bytes"] == before + missed

@@ -53,7 +53,7 @@ bool cache_create(uint64_t bytes)
     if (memory == MAP_FAILED)
         return false;
     /* A fault for each page would cost more than filling it. A core dump is no place for users' data. */
-    madvise(memory, slots * CACHE_PAGE_BYTES, MADV_HUGEPAGE);
+    madvise(memory, buckets * bucket_bytes, MADV_HUGEPAGE);
     madvise(memory, slots * CACHE_PAGE_BYTES, MADV_DONTDUMP);
     g_cache.pages = memory;
     g_cache.buckets = (struct bucket *)(g_cache.pages + slots);
@@ -66,6 +66,23 @@ bool cache_create(uint64_t bytes)
 bool cache_exists(void)
 {
     return g_cache.slot_count > 0;
+}
+
+/* In steps, since the process can map no memory meanwhile. */
+static void populate(void *memory, size_t bytes)
+{
+    const size_t step = 2 * 1024 * 1024;
+
+    for (size_t done = 0; done < bytes; done += step)
+        madvise((uint8_t *)memory + done, spdk_min(step, bytes - done), MADV_POPULATE_WRITE);
+}
+
+void cache_prepare(uint64_t bytes)
+{
+    uint64_t slots = spdk_min(bytes / CACHE_PAGE_BYTES, g_cache.slot_count);
+
+    populate(g_cache.buckets, g_cache.bucket_count * sizeof(struct bucket) + slots * sizeof(struct slot));
+    populate(g_cache.pages, slots * CACHE_PAGE_BYTES);
 }
 
 static uint64_t hash_of(struct page_key key)

@@ -14,10 +14,13 @@ struct cache_counts {
     uint64_t capacity_bytes, used_bytes, hit_bytes, missed_bytes;
 };
 
-/* Once, before all else; without it there is no cache. Memory is taken as it fills. False if there is none to be had.
+/* Once, before all else; without it there is no cache. It takes no memory yet. False if there is none to be had.
  */
 bool cache_create(uint64_t bytes);
 bool cache_exists(void);
+
+/* Blocks. Takes the memory for the first so many bytes, since a page fault can hold a reactor up for milliseconds. */
+void cache_prepare(uint64_t bytes);
 
 /* `snapshot` is any number but 0 that names it. Returns how many bytes, from the start of `data`, it has filled in. */
 size_t cache_read(uint64_t snapshot, uint64_t offset, struct span data);

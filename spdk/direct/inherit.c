@@ -3,6 +3,7 @@
 #include "spdk/util.h"
 
 #include "direct/cache.h"
+#include "direct/read_ahead.h"
 
 /* The objects of one request are read one after another. */
 #define MAX_STEPS 16
@@ -47,10 +48,12 @@ static void fetched(struct osd_request *osd)
     bool has_data = osd->result == 0 && !osd->unanswered;
 
     LIST_REMOVE(read, entry);
-    if (has_data) {
-        cache_add(read->ancestor->number, read->at, osd->call.data);
+    if (has_data)
+        cache_add(read->ancestor->number, read->fetched_at, osd->call.data);
+    if (read->stretch.iov_base)
+        read_ahead_end(read->stretch.iov_base); /* the request finds its part in the cache */
+    else if (has_data)
         read->at += osd->call.data.length;
-    }
     LIST_FOREACH_SAFE (follower, &read->followers, entry, next)
         go_on(follower);
     if (has_data || is_known_hole(read))
@@ -67,7 +70,7 @@ static bool follow_another(struct inherited_read *read, struct inherited_reads *
     struct inherited_read *leader;
 
     LIST_FOREACH (leader, fetching, entry) {
-        if (leader->ancestor == read->ancestor && leader->at == read->at) {
+        if (leader->ancestor == read->ancestor && read->at - leader->fetched_at < leader->osd.call.data.length) {
             LIST_INSERT_HEAD(&leader->followers, read, entry);
             return true;
         }
@@ -75,24 +78,39 @@ static bool follow_another(struct inherited_read *read, struct inherited_reads *
     return false;
 }
 
-static enum reason fetch(struct inherited_read *read, const struct source *source, struct span data)
+static void consider_reading_ahead(struct inherited_read *read, struct source *source, struct span *data)
 {
-    struct inherited_reads *fetching = lane_fetches_near(read->lane, read->at / CACHE_PAGE_BYTES);
+    uint64_t length = spdk_min(STRETCH_BYTES, source->ancestor->stripe_unit), before = read->at % length;
 
-    read->ancestor = source->ancestor;
-    if (cache_exists() && follow_another(read, fetching))
-        return REASON_NONE;
-    read->osd.call = (struct osd_call){&source->ancestor->objects,
-                                       source->object,
-                                       OSD_READS,
-                                       1,
-                                       {{OSD_OP_READ, source->offset, source->length}},
-                                       data};
+    if (source->length >= length || !(read->stretch.iov_base = read_ahead_begin(source->ancestor->number, read->at)))
+        return;
+    read->stretch.iov_len = length;
+    read->fetched_at -= before;
+    source->offset -= before;
+    *data = (struct span){&read->stretch, 0, length};
+}
+
+static enum reason fetch(struct inherited_read *read, struct source source, struct span data)
+{
+    struct inherited_reads *fetching = lane_fetches_near(read->lane, read->at / STRETCH_BYTES);
+
+    read->ancestor = source.ancestor;
+    read->fetched_at = read->at;
+    read->stretch.iov_base = NULL;
+    if (cache_exists()) {
+        if (follow_another(read, fetching))
+            return REASON_NONE;
+        consider_reading_ahead(read, &source, &data);
+    }
+    read->osd.call = (struct osd_call){
+        &source.ancestor->objects, source.object, OSD_READS, 1, {{OSD_OP_READ, source.offset, data.length}}, data};
     read->osd.done = fetched;
     enum reason declined = osd_submit(read->lane->sender, &read->osd);
     if (!declined) {
         LIST_INIT(&read->followers);
         LIST_INSERT_HEAD(fetching, read, entry);
+    } else if (read->stretch.iov_base) {
+        read_ahead_end(read->stretch.iov_base);
     }
     return declined;
 }
@@ -111,7 +129,7 @@ bool inherit(struct inherited_read *read)
         } else if (!(done = cache_read(source.ancestor->number, read->at, data))) {
             bool is_too_long = read->end - read->at > MAX_STEPS * source.ancestor->stripe_unit;
 
-            request->declined = is_too_long ? REASON_MANY_OBJECTS : fetch(read, &source, data);
+            request->declined = is_too_long ? REASON_MANY_OBJECTS : fetch(read, source, data);
             return request->declined;
         }
         read->at += done;

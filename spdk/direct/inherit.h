@@ -12,6 +12,8 @@ struct inherited_read {
     uint64_t at, end; /* what remains of the request, in bytes of the image */
 
     struct ancestor *ancestor; /* that `osd` reads from */
+    uint64_t fetched_at;       /* where it begins to, in bytes of the image */
+    struct iovec stretch;      /* where to, if it reads ahead */
     LIST_ENTRY(inherited_read) entry;
     struct inherited_reads followers; /* they want the same bytes, and will find them in the cache */
     struct osd_request osd;

@@ -81,9 +81,9 @@ struct osd_sender *lane_sender(struct direct_lane *lane, struct ceph_session *se
     return lane->sender;
 }
 
-struct inherited_reads *lane_fetches_near(struct direct_lane *lane, uint64_t page)
+struct inherited_reads *lane_fetches_near(struct direct_lane *lane, uint64_t stretch)
 {
-    return &lane->reactor->fetches[page % FETCH_LISTS];
+    return &lane->reactor->fetches[stretch % FETCH_LISTS];
 }
 
 int32_t direct_find_osd(struct direct_image *direct, uint64_t offset)

@@ -21,8 +21,8 @@ struct direct_lane {
 struct osd_sender *lane_sender(struct direct_lane *lane, struct ceph_session *session);
 void lane_end_write(struct direct_lane *lane);
 
-/* The reactor's list for the reads from ancestors, of any image, that begin in this page. Other pages share it. */
-struct inherited_reads *lane_fetches_near(struct direct_lane *lane, uint64_t page);
+/* The reactor's list for the reads from ancestors, of any image, that begin in this stretch. Others share it. */
+struct inherited_reads *lane_fetches_near(struct direct_lane *lane, uint64_t stretch);
 
 /* App thread. */
 void lanes_register(struct direct_image *direct);
