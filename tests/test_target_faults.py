@@ -196,11 +196,18 @@ def test_idle_namespaces_with_limits_cost_nothing_and_stay_limited(lab, wait_for
         assert time.monotonic() - started > 0.45
 
 
+def filled_export(lab):
+    """Its reads have to ask the OSD."""
+    export = lab.export(4 * MIB)
+    lab.connect(export).write(export.nsid, 0, b"x" * 512)
+    return export
+
+
 @pytest.mark.lab(gateways=0)
 @pytest.mark.parametrize(("config", "expected"), [({}, True), ({"spdk.max_batch_delay_us": 0}, False)])
 def test_a_busy_reactor_leaves_gaps_unless_told_not_to(lab, wait_for, config, expected):
     gateway = lab.add_gateway(config, cpus="0")
-    export, (reactor,) = lab.export(), gateway.target_threads("reactor_0")
+    export, (reactor,) = filled_export(lab), gateway.target_threads("reactor_0")
 
     def reads():
         return gateway.api.namespace_get_io_stats(subsystem_nqn=export.nqn, nsid=export.nsid).num_read_ops
@@ -227,6 +234,30 @@ def test_commands_that_wait_for_a_limit_leave_no_gaps_for_a_neighbour(lab, wait_
     assert sum(not each.done() for each in waiting) > 32
     assert not any("nanosleep" in place for place in waits)
     gateway.api.namespace_set_qos_limits(subsystem_nqn=limited.nqn, nsid=limited.nsid, r_mbytes_per_second=0)
+
+
+@pytest.mark.lab(gateways=0)
+@pytest.mark.long
+def test_a_host_that_is_answered_without_ceph_gets_no_gaps_from_a_busy_neighbour(lab, wait_for):
+    gateway = lab.add_gateway(cpus="0")
+    busy, quick, (reactor,) = filled_export(lab), lab.export(), gateway.target_threads("reactor_0")
+    host = lab.connect(quick)
+    host.write(quick.nsid, 0, b"x" * 512)  # With the lock, the object map answers for the other objects.
+
+    def is_in_a_gap():
+        return "nanosleep" in Path(f"/proc/{reactor}/wchan").read_text()
+
+    def gaps_after_reads(count):
+        gaps = 0
+        for _ in range(count):
+            assert host.read(quick.nsid, 8 * MIB // 512, 1) == bytes(512)
+            gaps += is_in_a_gap()
+        return gaps
+
+    with flooded(gateway, busy, 16384):
+        wait_for(is_in_a_gap, interval_s=0.001)
+        gaps_after_reads(200)
+        assert gaps_after_reads(1000) < 10
 
 
 def test_an_idle_host_with_digests_costs_nothing(lab, wait_for):

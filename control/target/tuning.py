@@ -31,6 +31,8 @@ _CLIENT_OPTIONS = {
 } | {f"debug_{part}": "0/0" for part in ("ms", "rbd", "rados", "objecter", "auth", "monc", "throttle", "finisher")}
 # Sockets with TLS get 4 KiB by default: give them what plain sockets have.
 _SOCKET_BUFFERS = {"send_buf_size": 2 * MIB, "recv_buf_size": 2 * MIB}
+# The least that one send to a host must carry to go without a copy.
+_ZERO_COPY_BYTES = 256 * KIB
 _CORE_FLAGS = ("-m", "--cpumask", "--lcores")
 _MEMORY_FLAGS = ("-s", "--mem-size")
 
@@ -79,7 +81,7 @@ def tune(config: SpdkSection) -> Tuning:
         early_calls=[
             ("iobuf_set_options", iobuf),
             ("bdev_set_options", {"bdev_io_pool_size": _POOLED_REQUESTS}),
-            ("sock_impl_set_options", {"impl_name": "posix", "enable_zerocopy_send_server": False}),
+            ("sock_impl_set_options", {"impl_name": "posix", "zerocopy_threshold": _ZERO_COPY_BYTES}),
             ("sock_impl_set_options", {"impl_name": "ssl", "num_ssl_tickets": 0} | _SOCKET_BUFFERS),
         ],
         budget_calls=memory.budget_calls(

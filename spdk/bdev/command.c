@@ -110,6 +110,15 @@ static void record_latency(struct rbd_io *io, struct spdk_bdev_io *bdev_io)
     counter_add(&io->lane->counters.latency[direction][bucket], 1);
 }
 
+/* The OSD's CRC becomes the data digest that the host checks. */
+static void pass_on_digest(const struct rbd_request *request, struct spdk_bdev_io *bdev_io)
+{
+    if (bdev_io->type == SPDK_BDEV_IO_TYPE_READ && request->data_crc) {
+        bdev_io->u.bdev.crc32c = *request->data_crc;
+        bdev_io->u.bdev.has_crc32c = true;
+    }
+}
+
 static void fail(struct rbd_io *io, struct spdk_bdev_io *bdev_io, int error)
 {
     const struct failure *failure = FAILURES;
@@ -128,6 +137,7 @@ void command_answer(struct rbd_io *io, int result)
 
     if (spdk_likely(result == 0)) {
         record_latency(io, bdev_io);
+        pass_on_digest(&io->request, bdev_io);
         spdk_bdev_io_complete(bdev_io, SPDK_BDEV_IO_STATUS_SUCCESS);
     } else if (result == -EILSEQ) {
         spdk_bdev_io_complete(bdev_io, SPDK_BDEV_IO_STATUS_MISCOMPARE);

@@ -122,6 +122,8 @@ static void piece_done(struct osd_request *osd)
         request->declined = trouble;
     request->voided_by_map |= request->operation == RBD_WRITE && osd->unanswered && osd->exposed.epoch;
     request->resent |= osd->envelope.attempt > 0;
+    if (osd->has_read_crc && osd->call.data.length == request->length)
+        request->data_crc = &osd->read_crc;
     if (--progress->pending > 0)
         return;
     if (request->operation == RBD_WRITE)

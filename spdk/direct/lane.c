@@ -18,7 +18,7 @@ static void flush_queue(void *queue)
     osd_queue_flush(queue);
 }
 
-/* The message arrives when the reactor has read all that the hosts have sent, and before any that ends the queue. */
+/* The message arrives when the reactor has read all that the hosts have sent. */
 static void wake_reactor(struct osd_queue *queue)
 {
     spdk_thread_send_msg(spdk_get_thread(), flush_queue, queue);
@@ -26,7 +26,12 @@ static void wake_reactor(struct osd_queue *queue)
 
 static int poll_queue(void *queue)
 {
-    return osd_queue_poll(queue) ? SPDK_POLLER_BUSY : SPDK_POLLER_IDLE;
+    return spdk_fd_group_wait(osd_queue_events(queue), 0) > 0 ? SPDK_POLLER_BUSY : SPDK_POLLER_IDLE;
+}
+
+static void destroy_queue(void *queue)
+{
+    osd_queue_destroy(queue);
 }
 
 static void end_queue(struct direct_reactor *reactor)
@@ -35,8 +40,9 @@ static void end_queue(struct direct_reactor *reactor)
     spdk_poller_unregister(&reactor->poller);
     if (t_queue == reactor->queue)
         t_queue = NULL;
+    /* Behind any flush that is on its way. */
     if (reactor->queue)
-        osd_queue_destroy(reactor->queue);
+        spdk_thread_send_msg(spdk_get_thread(), destroy_queue, reactor->queue);
     reactor->queue = NULL;
 }
 
@@ -45,7 +51,7 @@ static bool start_queue(struct direct_reactor *reactor)
     if (!(reactor->queue = osd_queue_create(wake_reactor)))
         return false;
     if (spdk_interrupt_mode_is_enabled())
-        reactor->interrupt = SPDK_INTERRUPT_REGISTER(osd_queue_fd(reactor->queue), poll_queue, reactor->queue);
+        reactor->interrupt = spdk_interrupt_register_fd_group(osd_queue_events(reactor->queue), "osd");
     else
         reactor->poller = SPDK_POLLER_REGISTER(poll_queue, reactor->queue, 0);
     if (!reactor->interrupt && !reactor->poller)

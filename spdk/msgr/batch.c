@@ -8,6 +8,8 @@
 #define FULL_BYTES (1024 * 1024)
 /* A batch is full when it has used this much room, so there is always space for one more frame of the same size. */
 #define FULL_ROOM_BYTES (128 * 1024)
+/* For less, pinning the pages and reading the kernel's report cost more than a copy. */
+#define MIN_LENT_BYTES (128 * 1024)
 
 struct batch {
     uint8_t *room;
@@ -17,6 +19,7 @@ struct batch {
     int iov_count, sent_iovs;
     size_t frame_ends[MAX_FRAMES];
     struct iovec iovs[MAX_IOVS];
+    bool lent[MAX_IOVS];
 };
 
 static void empty(struct batch *batch)
@@ -71,8 +74,9 @@ static bool reserve(struct batch *batch, size_t bytes)
     return true;
 }
 
-static void add_piece(struct batch *batch, struct iovec piece)
+static void add_piece(struct batch *batch, struct iovec piece, bool lent)
 {
+    batch->lent[batch->iov_count] = lent;
     batch->iovs[batch->iov_count++] = piece;
     batch->bytes += piece.iov_len;
 }
@@ -87,32 +91,39 @@ static void add_room(struct batch *batch, size_t length)
         last->iov_len += length;
         batch->bytes += length;
     } else {
-        add_piece(batch, (struct iovec){start, length});
+        add_piece(batch, (struct iovec){start, length}, false);
     }
     batch->room_used += length;
 }
 
-bool batch_add(struct batch *batch, struct frame_stream *stream, const struct frame *frame)
+bool batch_add(struct batch *batch, struct frame_stream *stream, const struct frame *frame, bool lend)
 {
     assert(batch_has_room(batch) && batch->sent_bytes == 0);
     if (!reserve(batch, frame_room(stream, frame)))
         return false;
     struct sealed_frame sealed = stream->codec->seal(stream, frame, batch->room + batch->room_used);
+    bool lent = lend && sealed.data.length >= MIN_LENT_BYTES;
     add_room(batch, sealed.head_bytes);
     while (sealed.data.length) {
         if (batch->iov_count == MAX_IOVS - 1)
             return false;
-        add_piece(batch, span_take(&sealed.data, SIZE_MAX));
+        add_piece(batch, span_take(&sealed.data, SIZE_MAX), lent);
     }
     add_room(batch, sealed.tail_bytes);
     batch->frame_ends[batch->frame_count++] = batch->bytes;
     return true;
 }
 
-struct iovec *batch_unsent(struct batch *batch, int *count)
+struct batch_run batch_next_run(struct batch *batch)
 {
-    *count = batch->iov_count - batch->sent_iovs;
-    return batch->iovs + batch->sent_iovs;
+    int left = batch->iov_count - batch->sent_iovs;
+    const bool *lent = batch->lent + batch->sent_iovs;
+    struct batch_run run = {batch->iovs + batch->sent_iovs, .lent = left && lent[0]};
+
+    for (; run.count < left && lent[run.count] == run.lent; run.count++)
+        run.bytes += run.iovs[run.count].iov_len;
+    run.more = run.count < left;
+    return run;
 }
 
 unsigned batch_advance(struct batch *batch, size_t bytes)

@@ -18,19 +18,24 @@
 #define RECEIVE_IOVS 64
 #define RECEIVE_ROUNDS 4 /* then other connections get their turn */
 
-static enum reason watch(struct msgr_connection *connection, int operation, bool awaiting_room)
+static int on_socket_event(void *context)
 {
-    struct epoll_event event = {.events = EPOLLIN | (awaiting_room ? EPOLLOUT : 0), .data.ptr = connection};
+    struct msgr_connection *connection = context;
+    struct epoll_event event;
 
-    connection->awaiting_room = awaiting_room;
-    if (epoll_ctl(connection->workspace->epoll_fd, operation, connection->fd, &event) != 0)
-        return REASON_SOCKET_ERROR;
-    return REASON_NONE;
+    spdk_fd_group_get_epoll_event(&event);
+    connection->owner->stirred(connection, event.events);
+    return 0;
 }
 
 static enum reason await_room(struct msgr_connection *connection, bool wanted)
 {
-    return connection->awaiting_room == wanted ? REASON_NONE : watch(connection, EPOLL_CTL_MOD, wanted);
+    if (connection->awaiting_room == wanted)
+        return REASON_NONE;
+    connection->awaiting_room = wanted;
+    if (spdk_fd_group_event_modify(connection->workspace->sockets, connection->fd, EPOLLIN | (wanted ? EPOLLOUT : 0)))
+        return REASON_SOCKET_ERROR;
+    return REASON_NONE;
 }
 
 static bool configure_socket(int fd)
@@ -69,14 +74,27 @@ enum reason msgr_open(struct msgr_connection *connection, const struct ceph_addr
     if (!configure_socket(connection->fd) ||
         (connect(connection->fd, &address->socket.any, sizeof(address->socket)) != 0 && errno != EINPROGRESS))
         return REASON_SOCKET_ERROR;
-    return watch(connection, EPOLL_CTL_ADD, true);
+    connection->loans = loans_create(connection->fd);
+    if (spdk_fd_group_add(connection->workspace->sockets, connection->fd, on_socket_event, connection, "osd") != 0)
+        return REASON_SOCKET_ERROR;
+    connection->watched = true;
+    return await_room(connection, true);
+}
+
+struct loans *msgr_take_loans(struct msgr_connection *connection, uint64_t sequence)
+{
+    return connection->loans && loans_cover(connection->loans, sequence) ? loans_get(connection->loans) : NULL;
 }
 
 void msgr_close(struct msgr_connection *connection)
 {
     assert(connection->state != CONNECTION_CLOSED);
-    if (connection->fd >= 0) {
-        epoll_ctl(connection->workspace->epoll_fd, EPOLL_CTL_DEL, connection->fd, NULL);
+    if (connection->watched)
+        spdk_fd_group_remove(connection->workspace->sockets, connection->fd);
+    if (connection->loans) {
+        loans_call_in(connection->loans);
+        loans_put(connection->loans);
+    } else if (connection->fd >= 0) {
         close(connection->fd);
     }
     handshake_free(connection->handshake);
@@ -84,27 +102,51 @@ void msgr_close(struct msgr_connection *connection)
     secure_end(&connection->stream);
     connection->handshake = NULL;
     connection->batch = NULL;
+    connection->loans = NULL;
     connection->state = CONNECTION_CLOSED;
 }
 
 void msgr_workspace_destroy(struct msgr_workspace *workspace)
 {
     batch_destroy(workspace->spare_batch);
-    close(workspace->epoll_fd);
+    if (workspace->sockets)
+        spdk_fd_group_destroy(workspace->sockets);
 }
 
 /* The number of bytes that the socket took, or -1. */
-static ssize_t transmit(struct msgr_connection *connection, struct iovec *iovs, int count)
+static ssize_t transmit(struct msgr_connection *connection, struct iovec *iovs, int count, int flags)
 {
-    ssize_t sent = sendmsg(connection->fd, &(struct msghdr){.msg_iov = iovs, .msg_iovlen = count}, MSG_NOSIGNAL);
+    ssize_t sent =
+        sendmsg(connection->fd, &(struct msghdr){.msg_iov = iovs, .msg_iovlen = count}, MSG_NOSIGNAL | flags);
 
     return sent < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : sent;
+}
+
+static bool is_lending(const struct msgr_connection *connection)
+{
+    return connection->loans && loans_are_welcome(connection->loans);
+}
+
+static ssize_t transmit_run(struct msgr_connection *connection, const struct batch_run *run)
+{
+    int flags = run->more ? MSG_MORE : 0;
+
+    if (run->lent && is_lending(connection)) {
+        ssize_t sent = transmit(connection, run->iovs, run->count, flags | MSG_ZEROCOPY);
+
+        if (sent > 0)
+            loans_note(connection->loans, connection->sent_sequence + 1);
+        /* ENOBUFS says that we may lock no more memory. */
+        if (sent >= 0 || errno != ENOBUFS)
+            return sent;
+    }
+    return transmit(connection, run->iovs, run->count, flags);
 }
 
 static enum reason send_greeting(struct msgr_connection *connection)
 {
     struct iovec output = handshake_output(connection->handshake);
-    ssize_t sent = output.iov_len ? transmit(connection, &output, 1) : 0;
+    ssize_t sent = output.iov_len ? transmit(connection, &output, 1, 0) : 0;
 
     if (sent < 0)
         return REASON_SOCKET_ERROR;
@@ -147,7 +189,7 @@ static bool fill_batch(struct msgr_connection *connection)
         struct frame frame = {TAG_MESSAGE, {header, HEADER_BYTES}, message.front, message.data, message.data_crc};
 
         put_header(header, ++connection->sealed_sequence, &message.header);
-        if (!batch_add(connection->batch, &connection->stream, &frame))
+        if (!batch_add(connection->batch, &connection->stream, &frame, message.may_lend && is_lending(connection)))
             return false;
     }
     return true;
@@ -179,18 +221,16 @@ enum reason msgr_send(struct msgr_connection *connection)
     if (!borrow_batch(connection))
         return REASON_NO_BUFFER;
     for (;;) {
-        int count;
-
         if (connection->sent_sequence == connection->sealed_sequence && !fill_batch(connection))
             return REASON_NO_BUFFER;
-        struct iovec *iovs = batch_unsent(connection->batch, &count);
-        if (count == 0)
+        struct batch_run run = batch_next_run(connection->batch);
+        if (run.count == 0)
             break;
-        ssize_t sent = transmit(connection, iovs, count);
+        ssize_t sent = transmit_run(connection, &run);
         if (sent < 0)
             return REASON_SOCKET_ERROR;
         connection->sent_sequence += batch_advance(connection->batch, sent);
-        if (connection->sent_sequence < connection->sealed_sequence)
+        if ((size_t)sent < run.bytes)
             return await_room(connection, true);
     }
     return_batch(connection);
@@ -277,6 +317,8 @@ enum reason msgr_receive(struct msgr_connection *connection)
     struct iovec iovs[RECEIVE_IOVS];
     size_t in_place, total;
 
+    if (connection->loans)
+        loans_collect(connection->loans);
     for (int round = 0; round < RECEIVE_ROUNDS; round++) {
         struct msghdr message = {.msg_iov = iovs, .msg_iovlen = plan_receive(connection, iovs, &in_place, &total)};
         ssize_t received = recvmsg(connection->fd, &message, 0);

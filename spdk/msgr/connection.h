@@ -6,7 +6,10 @@
  */
 #pragma once
 
+#include "spdk/fd_group.h"
+
 #include "msgr/handshake.h"
+#include "msgr/loans.h"
 #include "util/reason.h"
 
 #define MSGR_SCRATCH_BYTES (128 * 1024)
@@ -22,6 +25,7 @@ struct msgr_message {
     struct iovec front;       /* copied at once */
     struct span data;         /* must last until the message has been sent, or the connection closed */
     const uint32_t *data_crc; /* if it is known already */
+    bool may_lend;            /* the owner also keeps the data for as long as msgr_take_loans() says */
 };
 
 struct msgr_connection;
@@ -37,11 +41,13 @@ struct msgr_owner {
     enum reason (*end)(struct msgr_connection *connection, const struct msgr_header *header, struct reader front);
     /* How much data the next message will probably bring. */
     size_t (*expected_data)(struct msgr_connection *connection);
+    /* The socket has these epoll events. It is up to the owner when to call msgr_receive() and msgr_send(). */
+    void (*stirred)(struct msgr_connection *connection, uint32_t events);
 };
 
-/* What the connections of one thread share. Starts zeroed but for the descriptor. */
+/* What the connections of one thread share. Starts zeroed but for the group. */
 struct msgr_workspace {
-    int epoll_fd;
+    struct spdk_fd_group *sockets;
     struct batch *spare_batch;
     uint8_t scratch[MSGR_SCRATCH_BYTES];
 };
@@ -58,21 +64,25 @@ struct msgr_connection {
         CONNECTION_READY
     } state;
     int fd;
-    bool awaiting_room;
+    bool watched, awaiting_room;
     int wake_bytes; /* SO_RCVLOWAT, or 0 for its default */
     struct ceph_address address;
     struct handshake *handshake;
     uint64_t sealed_sequence;
     uint64_t sent_sequence; /* the socket has had all of this message. No later one can reach the OSD whole */
     struct batch *batch;    /* sealed, and not yet taken by the socket */
+    struct loans *loans;    /* NULL if it cannot send without a copy */
     struct msgr_header arriving;
     struct frame_stream stream;
 };
 
-/* When one of these returns a reason, the connection has to be closed. Its epoll events point to it. */
+/* When one of these returns a reason, the connection has to be closed. */
 enum reason msgr_open(struct msgr_connection *connection, const struct ceph_address *address);
 enum reason msgr_send(struct msgr_connection *connection);
 enum reason msgr_receive(struct msgr_connection *connection);
+
+/* A reference for the caller if the kernel may still read the data of this message, or else NULL. */
+struct loans *msgr_take_loans(struct msgr_connection *connection, uint64_t sequence);
 
 /* Discards whatever the socket still holds. */
 void msgr_close(struct msgr_connection *connection);

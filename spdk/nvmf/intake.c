@@ -112,6 +112,8 @@ static int take_in(struct spdk_nvmf_request *req, struct spdk_nvmf_ns *ns)
     if (spdk_unlikely(req->cmd->nvme_cmd.opc == SPDK_NVME_OPC_RESERVATION_ACQUIRE)) {
         req->hook_ctx = rbd;
         room_note_acquire(rbd, 1);
+    } else if (req->cmd->nvme_cmd.opc == SPDK_NVME_OPC_READ) {
+        req->hook_ctx = rbd;
     }
     return PROCEED;
 }
@@ -123,6 +125,8 @@ static void request_completed(struct spdk_nvmf_request *req)
     if (req->cmd->nvme_cmd.opc == SPDK_NVME_OPC_RESERVATION_ACQUIRE) {
         admission_orphan_changes(req->hook_ctx);
         room_note_acquire(req->hook_ctx, -1);
+    } else if (req->cmd->nvme_cmd.opc == SPDK_NVME_OPC_READ) {
+        pacing_note_read_done(req);
     }
     req->hook_ctx = NULL;
 }

@@ -8,3 +8,6 @@ struct spdk_nvmf_request;
 
 /* On its reactor, for each command. */
 void pacing_note_command(const struct spdk_nvmf_request *request);
+
+/* Likewise, when a read is answered. There are no gaps while a host gets nearly all of its answers without Ceph. */
+void pacing_note_read_done(const struct spdk_nvmf_request *request);

@@ -3,6 +3,8 @@
 #include "spdk/stdinc.h"
 #include "spdk/util.h"
 
+#include "msgr/crc.h"
+
 /* An OSD sends at most osd_map_message_max_bytes of maps at once, 10 MiB by default, unless one map is larger. */
 #define MAX_MAPS_BYTES (256 * 1024 * 1024)
 
@@ -22,6 +24,7 @@ static bool next_message(struct msgr_connection *connection, uint64_t sequence, 
     if (!request)
         return false;
     *message = osd_encode_call(room, connection->identity, &request->call, &request->envelope);
+    message->may_lend = !request->loans;
     request->sequence = sequence;
     TAILQ_REMOVE(&link->unsealed, request, entry);
     TAILQ_INSERT_TAIL(&link->sealed, request, entry);
@@ -32,6 +35,27 @@ static bool next_message(struct msgr_connection *connection, uint64_t sequence, 
 static bool was_sent(const struct osd_request *request)
 {
     return request->sequence <= request->link->connection.sent_sequence;
+}
+
+static void stop_awaiting(struct osd_request *request)
+{
+    LIST_REMOVE(request, bucket_entry);
+    if (!request->loans) {
+        request->loans = msgr_take_loans(&request->link->connection, request->sequence);
+        request->lent_sequence = request->sequence;
+    }
+}
+
+bool osd_request_reclaim_data(struct osd_request *request)
+{
+    if (!request->loans)
+        return true;
+    loans_collect(request->loans);
+    if (loans_cover(request->loans, request->lent_sequence))
+        return false;
+    loans_put(request->loans);
+    request->loans = NULL;
+    return true;
 }
 
 static struct osd_request *find_request(struct osd_link *link, uint64_t tid)
@@ -68,11 +92,15 @@ static enum reason begin_message(struct msgr_connection *connection, const struc
     return REASON_NONE;
 }
 
-static int conclude_read(const struct frame_decoder *decoder, const struct osd_request *request)
+static int conclude_read(const struct frame_stream *stream, struct osd_request *request)
 {
+    const struct frame_decoder *decoder = &stream->decoder;
+
     if (decoder->lengths[SEGMENT_DATA] > request->call.data.length)
         return -EPROTO;
     span_zero(decoder->sinks[SEGMENT_DATA]); /* an object ends at its last written byte */
+    request->has_read_crc = stream->codec == &CRC_CODEC && decoder->lengths[SEGMENT_DATA] == request->call.data.length;
+    request->read_crc = stream->crcs[SEGMENT_DATA];
     return 0;
 }
 
@@ -87,12 +115,12 @@ static enum reason end_reply(struct osd_link *link, struct osd_request *request,
     else if (reply.result < 0)
         request->result = reply.result;
     else if (request->call.access == OSD_READS)
-        request->result = conclude_read(&link->connection.stream.decoder, request);
+        request->result = conclude_read(&link->connection.stream, request);
     else if (reply.committed)
         request->result = 0;
     else
         return REASON_BAD_MESSAGE;
-    LIST_REMOVE(request, bucket_entry);
+    stop_awaiting(request);
     TAILQ_REMOVE(&link->sealed, request, entry);
     TAILQ_INSERT_TAIL(&link->workspace->answered, request, entry);
     return REASON_NONE;
@@ -136,9 +164,14 @@ static size_t expected_data(struct msgr_connection *connection)
     return oldest && oldest->call.access == OSD_READS ? oldest->call.data.length : 0;
 }
 
+static void stirred(struct msgr_connection *connection, uint32_t events)
+{
+    link_of(connection)->workspace->stirred(link_of(connection), events);
+}
+
 void osd_link_init(struct osd_link *link, struct osd_workspace *workspace, const struct msgr_identity *identity)
 {
-    static const struct msgr_owner OWNER = {next_message, begin_message, end_message, expected_data};
+    static const struct msgr_owner OWNER = {next_message, begin_message, end_message, expected_data, stirred};
 
     *link = (struct osd_link){{&workspace->msgr, identity, &OWNER}, workspace};
     TAILQ_INIT(&link->unsealed);
@@ -156,17 +189,17 @@ void osd_link_close(struct osd_link *link, struct osd_request_list *orphans)
 {
     struct osd_request *request;
 
-    msgr_close(&link->connection);
     free(link->maps.iov_base);
     link->maps.iov_base = NULL;
     link->answering = NULL;
     TAILQ_FOREACH (request, &link->sealed, entry) {
-        LIST_REMOVE(request, bucket_entry);
+        stop_awaiting(request);
         if (was_sent(request)) {
             request->exposed.osd = request->osd;
             request->exposed.epoch = request->envelope.epoch;
         }
     }
+    msgr_close(&link->connection);
     TAILQ_CONCAT(orphans, &link->sealed, entry);
     TAILQ_CONCAT(orphans, &link->unsealed, entry);
 }

@@ -5,9 +5,12 @@
 
 #define REQUEST_BUCKETS 4096
 
+struct osd_link;
+
 /* What the links of one thread share. */
 struct osd_workspace {
     struct osd_request_list answered; /* for the owner to call back, once no link is in the middle of anything */
+    void (*stirred)(struct osd_link *link, uint32_t events);
     LIST_HEAD(, osd_request) awaited[REQUEST_BUCKETS];
     struct msgr_workspace msgr;
 };
@@ -30,6 +33,9 @@ void osd_link_enqueue(struct osd_link *link, struct osd_request *request);
 
 /* Closes the connection, and moves the requests to `orphans`, oldest first, with `exposed` up to date. */
 void osd_link_close(struct osd_link *link, struct osd_request_list *orphans);
+
+/* Whether the kernel has done with the data of a request that has left its link. If not, ask again later. */
+bool osd_request_reclaim_data(struct osd_request *request);
 
 static inline bool osd_link_is_idle(const struct osd_link *link)
 {

@@ -22,7 +22,6 @@
 #define MAX_STALL_DOUBLINGS 5
 #define PROBE_PERIOD_MS 1000
 #define PROBE_CANDIDATES 64
-#define EVENTS_PER_POLL 64
 /* The rest of the descriptors are for hosts and librbd. */
 #define DESCRIPTOR_SHARE 4
 #define RESEND_RESERVE_SHARE 8
@@ -34,7 +33,8 @@ struct peer {
     uint32_t osd, retry_ms;
     uint64_t used_ms, next_attempt_ms;
     bool due, counted_as_refusing;
-    LIST_ENTRY(peer) open_entry;
+    uint32_t events; /* from epoll, and not yet served */
+    LIST_ENTRY(peer) open_entry, stirred_entry;
     SLIST_ENTRY(peer) due_entry;
 };
 
@@ -63,12 +63,14 @@ struct osd_sender {
 struct osd_queue {
     pthread_t owner;
     void (*wake)(struct osd_queue *queue);
-    bool woken, ticking, used;
+    bool woken, ticking, used, timer_expired;
     int timer_fd;
     unsigned connection_limit;
     uint64_t last_tid;
     LIST_HEAD(, osd_sender) senders;
-    SLIST_HEAD(, peer) due; /* those with something to send */
+    SLIST_HEAD(, peer) due;       /* those with something to send */
+    LIST_HEAD(, peer) stirred;    /* those with events */
+    struct osd_request_list lent; /* finished, but the kernel may still read their data */
     struct osd_workspace workspace;
 };
 
@@ -117,6 +119,16 @@ static void note_refusal(struct peer *peer, bool refusing)
     peer->counted_as_refusing = refusing;
 }
 
+static uint32_t take_events(struct peer *peer)
+{
+    uint32_t events = peer->events;
+
+    if (events)
+        LIST_REMOVE(peer, stirred_entry);
+    peer->events = 0;
+    return events;
+}
+
 /* The only way in which a request that was sent leaves a connection unanswered, so it is never on two. */
 static void disconnect(struct peer *peer, enum reason reason)
 {
@@ -130,6 +142,7 @@ static void disconnect(struct peer *peer, enum reason reason)
         note_refusal(peer, reason == REASON_HANDSHAKE_REFUSED);
     }
     osd_link_close(&peer->link, &orphans);
+    take_events(peer);
     LIST_REMOVE(peer, open_entry);
     g_connections--;
     TAILQ_FOREACH_SAFE (request, &orphans, entry, next) {
@@ -238,6 +251,8 @@ static void begin_request(struct osd_queue *queue, struct osd_request *request)
     request->result = 0;
     request->unanswered = REASON_NONE;
     request->exposed.epoch = 0;
+    request->has_read_crc = false;
+    request->loans = NULL;
     request->stalls = 0;
     request->envelope = (struct osd_envelope){.tid = ++queue->last_tid};
     if (request->call.access == OSD_WRITES) {
@@ -458,12 +473,10 @@ static bool tick_sender(struct osd_sender *sender, uint64_t now)
 
 static void tick(struct osd_queue *queue)
 {
-    bool busy = queue->used, connected = false;
+    bool busy = queue->used || !TAILQ_EMPTY(&queue->lent), connected = false;
     struct osd_sender *sender;
-    uint64_t expirations;
 
-    if (read(queue->timer_fd, &expirations, sizeof(expirations)) < 0)
-        return;
+    queue->timer_expired = false;
     LIST_FOREACH (sender, &queue->senders, entry) {
         busy |= tick_sender(sender, coarse_now_ms());
         connected |= !LIST_EMPTY(&sender->open);
@@ -479,8 +492,16 @@ static void call_back(struct osd_queue *queue)
 {
     struct osd_request *request;
 
+    TAILQ_CONCAT(&queue->workspace.answered, &queue->lent, entry);
     while ((request = TAILQ_FIRST(&queue->workspace.answered))) {
         TAILQ_REMOVE(&queue->workspace.answered, request, entry);
+        /* Its buffer would go to another command. A report or a tick brings us back here. */
+        if (spdk_unlikely(!osd_request_reclaim_data(request))) {
+            TAILQ_INSERT_TAIL(&queue->lent, request, entry);
+            if (!queue->ticking)
+                set_timer(queue, TICK_MS);
+            continue;
+        }
         if (spdk_unlikely(request->envelope.full_try) && !request->unanswered)
             request->result = -ENOSPC;
         request->done(request);
@@ -499,12 +520,10 @@ static void send_due(struct osd_queue *queue)
     }
 }
 
-void osd_queue_flush(struct osd_queue *queue)
+static void call_back_and_send(struct osd_queue *queue)
 {
     struct osd_sender *sender;
 
-    assert_owner(queue);
-    queue->woken = true;
     do {
         call_back(queue);
         LIST_FOREACH (sender, &queue->senders, entry) {
@@ -513,7 +532,6 @@ void osd_queue_flush(struct osd_queue *queue)
         }
         send_due(queue);
     } while (!TAILQ_EMPTY(&queue->workspace.answered));
-    queue->woken = false;
 }
 
 static void serve_peer(struct peer *peer, uint32_t events)
@@ -533,26 +551,42 @@ static void serve_peer(struct peer *peer, uint32_t events)
     peer->sender->resends_due |= was_ready != is_ready(peer);
 }
 
-bool osd_queue_poll(struct osd_queue *queue)
+void osd_queue_flush(struct osd_queue *queue)
 {
-    struct epoll_event events[EVENTS_PER_POLL];
-    int count = epoll_wait(queue->workspace.msgr.epoll_fd, events, EVENTS_PER_POLL, 0);
-    bool timer_expired = false;
+    struct peer *peer;
 
-    if (count <= 0)
-        return false;
-    queue->woken = true; /* we flush below */
-    for (int i = 0; i < count; i++) {
-        if (events[i].data.ptr)
-            serve_peer(SPDK_CONTAINEROF(events[i].data.ptr, struct peer, link.connection), events[i].events);
-        else
-            timer_expired = true;
-    }
-    /* Last, since it closes connections that the events refer to. */
-    if (timer_expired)
+    assert_owner(queue);
+    queue->woken = true;
+    /* First, so that these packets acknowledge the replies. Otherwise reading them would send a packet to do that. */
+    call_back_and_send(queue);
+    while ((peer = LIST_FIRST(&queue->stirred)))
+        serve_peer(peer, take_events(peer));
+    if (queue->timer_expired)
         tick(queue);
-    osd_queue_flush(queue);
-    return true;
+    call_back_and_send(queue);
+    queue->woken = false;
+}
+
+static void note_events(struct osd_link *link, uint32_t events)
+{
+    struct peer *peer = SPDK_CONTAINEROF(link, struct peer, link);
+
+    if (!peer->events)
+        LIST_INSERT_HEAD(&peer->sender->queue->stirred, peer, stirred_entry);
+    peer->events |= events;
+    wake(peer->sender->queue);
+}
+
+static int note_timer(void *context)
+{
+    struct osd_queue *queue = context;
+    uint64_t expirations;
+
+    if (read(queue->timer_fd, &expirations, sizeof(expirations)) > 0) {
+        queue->timer_expired = true;
+        wake(queue);
+    }
+    return 0;
 }
 
 struct osd_sender *osd_sender_get(struct osd_queue *queue, struct ceph_session *session,
@@ -631,10 +665,13 @@ struct osd_queue *osd_queue_create(void (*wake_owner)(struct osd_queue *queue))
     queue->owner = pthread_self();
     queue->wake = wake_owner;
     TAILQ_INIT(&queue->workspace.answered);
-    queue->workspace.msgr.epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    TAILQ_INIT(&queue->lent);
+    queue->workspace.stirred = note_events;
     queue->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
-    if (epoll_ctl(queue->workspace.msgr.epoll_fd, EPOLL_CTL_ADD, queue->timer_fd, &(struct epoll_event){EPOLLIN}) !=
-        0) {
+    if (spdk_fd_group_create(&queue->workspace.msgr.sockets) != 0 ||
+        spdk_fd_group_add(osd_queue_events(queue), queue->timer_fd, note_timer, queue, "osd timer") != 0) {
+        close(queue->timer_fd);
+        queue->timer_fd = -1;
         osd_queue_destroy(queue);
         return NULL;
     }
@@ -643,12 +680,15 @@ struct osd_queue *osd_queue_create(void (*wake_owner)(struct osd_queue *queue))
 
 void osd_queue_destroy(struct osd_queue *queue)
 {
-    close(queue->timer_fd);
+    if (queue->timer_fd >= 0) {
+        spdk_fd_group_remove(osd_queue_events(queue), queue->timer_fd);
+        close(queue->timer_fd);
+    }
     msgr_workspace_destroy(&queue->workspace.msgr);
     free(queue);
 }
 
-int osd_queue_fd(const struct osd_queue *queue)
+struct spdk_fd_group *osd_queue_events(const struct osd_queue *queue)
 {
-    return queue->workspace.msgr.epoll_fd;
+    return queue->workspace.msgr.sockets;
 }

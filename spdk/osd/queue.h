@@ -15,9 +15,8 @@ struct osd_sender;
 struct osd_queue *osd_queue_create(void (*wake)(struct osd_queue *queue));
 void osd_queue_destroy(struct osd_queue *queue);
 
-/* Readable when osd_queue_poll() has work. Only poll and flush call requests back. */
-int osd_queue_fd(const struct osd_queue *queue);
-bool osd_queue_poll(struct osd_queue *queue);
+/* Its events call `wake`. Nest it in the thread's own group, or poll it. Only a flush calls requests back. */
+struct spdk_fd_group *osd_queue_events(const struct osd_queue *queue);
 void osd_queue_flush(struct osd_queue *queue);
 
 /* Counted references. The last one may go only when the sender has no requests. */

@@ -13,6 +13,8 @@ struct osd_request {
     /* The outcome. Unless both are 0, no copy of the call can still take effect. */
     int result;             /* the OSD's answer: 0 or -errno */
     enum reason unanswered; /* why there is none */
+    bool has_read_crc;      /* the OSD filled the whole buffer, and vouched for it with `read_crc` */
+    uint32_t read_crc;
 
     struct osd_envelope envelope;
     struct osd_link *link;
@@ -22,6 +24,9 @@ struct osd_request {
     struct {
         uint32_t osd, epoch;
     } exposed;
+    /* Set if the kernel could still read its data when it left a link, with the sequence number that it had there. */
+    struct loans *loans;
+    uint64_t lent_sequence;
     uint8_t stalls;
     uint64_t queued_ms;
     TAILQ_ENTRY(osd_request) entry;

@@ -7,7 +7,7 @@
 #include "util/mailbox.h"
 #include "util/reason.h"
 
-#define ENGINE_STATE_BYTES 464
+#define ENGINE_STATE_BYTES 528
 #define NO_COPY_UP UINT64_MAX
 #define EWITHDRAWN EREMCHG /* this gateway does not serve the image */
 
@@ -30,7 +30,7 @@ struct rbd_request {
     enum rbd_operation operation;
     uint64_t offset, length, source_offset; /* bytes */
     struct rbd_buffers data, expected;
-    const uint32_t *data_crc; /* of a write, if it is known already */
+    const uint32_t *data_crc; /* if it is known already: of a write, or of a read once that is done */
     bool deallocates;         /* of a zeroing: it is a Deallocate, not a Write Zeroes */
     uint64_t copy_up_at;      /* unless NO_COPY_UP, librbd is only to copy up the object that has this offset */
     void (*done)(struct rbd_request *request);

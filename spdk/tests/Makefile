@@ -16,6 +16,8 @@ $(BUILD)/cache_test: $(call objects,direct/cache)
 $(BUILD)/object_table_test: $(call objects,direct/object_table)
 $(BUILD)/shares_test: $(call objects,util/shares)
 $(BUILD)/codec_test $(BUILD)/queue_test: $(WIRE)
+$(BUILD)/loans_test: $(call objects,msgr/loans)
+$(BUILD)/loans_test $(BUILD)/queue_test: LDFLAGS += -Wl,--wrap=recvmsg
 $(UNIT_TESTS): $(BUILD)/%: $(BUILD)/tests/%.c.o
 	$(CC) $(COMMON_FLAGS) $(LDFLAGS) -o $@ $^ -lcmocka $(TEST_LIBS)
 

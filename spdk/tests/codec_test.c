@@ -82,17 +82,20 @@ TEST(frames_arrive_whole_however_they_are_cut)
     for (unsigned seed = 0; seed < 300; seed++) {
         struct batch *batch = batch_create();
         unsigned count = 0, finished = 0;
-        int iov_count;
 
         srandom(seed);
         connect_streams(seed % 2);
         for (; batch_has_room(batch); count++) {
             frames[count] = any_frame(data[count], below(20) ? 5000 : sizeof(g_noise));
-            assert_true(batch_add(batch, &g_osd.stream, &frames[count]));
+            assert_true(batch_add(batch, &g_osd.stream, &frames[count], seed % 3));
         }
-        for (struct iovec *iov; (iov = batch_unsent(batch, &iov_count)) && iov_count;) {
+        for (struct batch_run run; (run = batch_next_run(batch)).count;) {
+            const struct iovec *iov = run.iovs;
             size_t length = spdk_min(iov->iov_len, 1 + (size_t)seed * 97);
 
+            /* The batch's own room is reused at once, so it must never be lent. */
+            for (int i = 0; run.lent && i < run.count; i++)
+                assert_true((uintptr_t)iov[i].iov_base - (uintptr_t)g_noise < sizeof(g_noise));
             memcpy(g_osd.output + g_osd.length, iov->iov_base, length);
             g_osd.length += length;
             finished += batch_advance(batch, length);

@@ -7,8 +7,6 @@
 #include "spdk/stdinc.h"
 #include "spdk/util.h"
 
-#include <sys/epoll.h>
-
 #include "tests/fake_osd.h"
 
 #define REQUESTS 4
@@ -147,6 +145,11 @@ static void converse(struct osd_link *link, int fd, struct trial *trials, struct
     }
 }
 
+static int ignore_event(void *unused)
+{
+    return 0;
+}
+
 static void play_connection(struct reader script)
 {
     static const struct msgr_identity IDENTITY;
@@ -157,13 +160,14 @@ static void play_connection(struct reader script)
     int pair[2], count = 0;
 
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair) != 0 ||
-        epoll_ctl(g_workspace.msgr.epoll_fd, EPOLL_CTL_ADD, pair[0], &(struct epoll_event){0}) != 0)
+        spdk_fd_group_add(g_workspace.msgr.sockets, pair[0], ignore_event, NULL, "fuzz") != 0)
         abort();
     fake_osd_reset(&g_osd);
     TAILQ_INIT(&g_workspace.answered);
     osd_link_init(link, &g_workspace, &IDENTITY);
     link->connection.state = CONNECTION_GREETING;
     link->connection.fd = pair[0];
+    link->connection.watched = true;
     link->connection.handshake = handshake_start(&IDENTITY, &IDENTITY.address, &link->connection.stream);
     for (int i = 0; i < REQUESTS; i++)
         prepare_trial(&trials[i], i + 1);
@@ -183,8 +187,8 @@ static void play_connection(struct reader script)
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
 {
-    if (!g_workspace.msgr.epoll_fd)
-        g_workspace.msgr.epoll_fd = epoll_create1(0);
+    if (!g_workspace.msgr.sockets)
+        spdk_fd_group_create(&g_workspace.msgr.sockets);
     play_connection((struct reader){bytes, length});
     free(osd_decode_snap_context((struct reader){bytes, length}));
     return 0;

@@ -50,6 +50,17 @@ static struct map g_maps[8];
 static struct osd_queue *g_queue;
 static struct osd_sender *g_sender;
 
+/* Stands for a network card that is slow to finish with zero-copy sends. */
+static bool g_reports_are_late;
+
+ssize_t __real_recvmsg(int fd, struct msghdr *message, int flags);
+ssize_t __wrap_recvmsg(int fd, struct msghdr *message, int flags);
+
+ssize_t __wrap_recvmsg(int fd, struct msghdr *message, int flags)
+{
+    return flags & MSG_ERRQUEUE && g_reports_are_late ? -1 : __real_recvmsg(fd, message, flags);
+}
+
 static void ignore_wake(struct osd_queue *queue)
 {
 }
@@ -125,8 +136,7 @@ static void listen_to(struct osd *osd)
 
 static void run_once(void)
 {
-    poll(&(struct pollfd){osd_queue_fd(g_queue), POLLIN}, 1, 1);
-    osd_queue_poll(g_queue);
+    spdk_fd_group_wait(osd_queue_events(g_queue), 1);
     osd_queue_flush(g_queue);
     for (int i = 0; i < OSDS; i++)
         listen_to(&g_osds[i]);
@@ -188,12 +198,17 @@ static enum reason submit(struct trial *trial, enum osd_opcode code, uint32_t le
 }
 
 /* To OSD 0, which has it when this returns. */
-static void send_one(struct trial *trial, enum osd_opcode code)
+static void send_bytes(struct trial *trial, enum osd_opcode code, uint32_t length)
 {
     unsigned before = g_osds[0].requests;
 
-    RUN_UNTIL(submit(trial, code, 512) == REASON_NONE);
+    RUN_UNTIL(submit(trial, code, length) == REASON_NONE);
     RUN_UNTIL(g_osds[0].requests > before);
+}
+
+static void send_one(struct trial *trial, enum osd_opcode code)
+{
+    send_bytes(trial, code, 512);
 }
 
 static struct ceph_address listen_on_loopback(int *listener, int backlog)
@@ -221,6 +236,7 @@ static int set_up(void **state)
         g_osds[i].requests = 0;
     }
     g_fake_map = &map->map;
+    g_reports_are_late = false;
     g_queue = osd_queue_create(ignore_wake);
     g_sender = osd_sender_get(g_queue, NULL, &map->osds[0].address);
     return 0;
@@ -247,6 +263,59 @@ TEST(a_short_read_is_filled_with_zeros)
     answer(&g_osds[0], 0, 3);
     RUN_UNTIL(read.done);
     assert_true(memcmp(g_bytes, "abc", 3) == 0 && spdk_mem_all_zero(g_bytes + 3, 509) && g_bytes[512] == 'x');
+    assert_false(read.request.has_read_crc);
+}
+
+TEST(a_whole_read_comes_with_its_crc_unless_the_mode_has_none)
+{
+    struct trial read;
+
+    send_bytes(&read, OSD_OP_READ, 3);
+    answer(&g_osds[0], 0, 3);
+    RUN_UNTIL(read.done);
+    assert_true(read.request.has_read_crc && read.request.read_crc == frame_crc(FRAME_CRC_SEED, "abc", 3));
+    g_osds[0].mode = CEPH_MODE_SECURE;
+    hang_up(&g_osds[0]);
+    run_a_while();
+    send_bytes(&read, OSD_OP_READ, 3);
+    answer(&g_osds[0], 0, 3);
+    RUN_UNTIL(read.done);
+    assert_true(read.request.result == 0 && !read.request.unanswered && !read.request.has_read_crc);
+}
+
+static void assert_ends_only_with_the_report(struct trial *write)
+{
+    answer(&g_osds[0], 0, 0);
+    run_a_while();
+    assert_false(write->done);
+    g_reports_are_late = false;
+    RUN_UNTIL(write->done);
+    assert_true(write->request.result == 0 && !write->request.unanswered);
+}
+
+TEST(a_large_write_waits_for_the_kernel_to_give_its_data_back_until_that_has_copied_one)
+{
+    struct trial write;
+
+    g_reports_are_late = true;
+    send_bytes(&write, OSD_OP_WRITE, sizeof(g_bytes));
+    assert_ends_only_with_the_report(&write);
+    /* Loopback always copies. */
+    g_reports_are_late = true;
+    send_bytes(&write, OSD_OP_WRITE, sizeof(g_bytes));
+    answer(&g_osds[0], 0, 0);
+    RUN_UNTIL(write.done);
+}
+
+TEST(a_resent_write_waits_for_the_data_that_its_old_connection_borrowed)
+{
+    struct trial write;
+
+    g_reports_are_late = true;
+    send_bytes(&write, OSD_OP_WRITE, sizeof(g_bytes));
+    hang_up(&g_osds[0]);
+    RUN_UNTIL(g_osds[0].requests == 2);
+    assert_ends_only_with_the_report(&write);
 }
 
 TEST(a_lost_write_is_resent_with_its_id_in_whatever_mode_and_a_lost_read_is_given_back)
@@ -452,6 +521,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         WITH_OSDS(a_short_read_is_filled_with_zeros),
+        WITH_OSDS(a_whole_read_comes_with_its_crc_unless_the_mode_has_none),
+        WITH_OSDS(a_large_write_waits_for_the_kernel_to_give_its_data_back_until_that_has_copied_one),
+        WITH_OSDS(a_resent_write_waits_for_the_data_that_its_old_connection_borrowed),
         WITH_OSDS(a_lost_write_is_resent_with_its_id_in_whatever_mode_and_a_lost_read_is_given_back),
         WITH_OSDS(a_write_follows_its_pg_but_not_into_a_full_pool),
         WITH_OSDS(a_write_names_its_shard_and_follows_it_within_one_osd),

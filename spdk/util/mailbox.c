@@ -10,6 +10,8 @@ struct mailbox {
     _Atomic(struct letter *) newest;
     atomic_uint posting; /* threads inside mailbox_post(), whose letter may already be delivered */
     int event_fd;        /* -1 when the thread polls */
+    struct spdk_thread *owner;
+    bool message_due, closed; /* only the owner uses these */
     struct spdk_interrupt *interrupt;
     struct spdk_poller *poller;
 };
@@ -33,12 +35,35 @@ static int deliver_all(void *arg)
     return SPDK_POLLER_BUSY;
 }
 
+static void on_message(void *arg)
+{
+    struct mailbox *mailbox = arg;
+
+    mailbox->message_due = false;
+    if (mailbox->closed)
+        free(mailbox);
+    else
+        deliver_all(mailbox);
+}
+
+/* A thread's message to itself takes no system call, and arrives before the reactor sleeps or leaves a gap. */
+static void wake_owner(struct mailbox *mailbox)
+{
+    if (spdk_get_thread() != mailbox->owner) {
+        eventfd_write(mailbox->event_fd, 1);
+    } else if (!mailbox->message_due) {
+        mailbox->message_due = true;
+        spdk_thread_send_msg(mailbox->owner, on_message, mailbox);
+    }
+}
+
 struct mailbox *mailbox_open(void)
 {
     struct mailbox *mailbox = calloc(1, sizeof(*mailbox));
 
     if (!mailbox)
         return NULL;
+    mailbox->owner = spdk_get_thread();
     mailbox->event_fd = -1;
     if (!spdk_interrupt_mode_is_enabled()) {
         mailbox->poller = SPDK_POLLER_REGISTER(deliver_all, mailbox, 0);
@@ -62,7 +87,9 @@ void mailbox_close(struct mailbox *mailbox)
     spdk_interrupt_unregister(&mailbox->interrupt);
     if (mailbox->event_fd >= 0)
         close(mailbox->event_fd);
-    free(mailbox);
+    mailbox->closed = true;
+    if (!mailbox->message_due)
+        free(mailbox);
 }
 
 void mailbox_post(struct mailbox *mailbox, struct letter *letter)
@@ -73,6 +100,6 @@ void mailbox_post(struct mailbox *mailbox, struct letter *letter)
         letter->next = newest;
     } while (!atomic_compare_exchange_weak(&mailbox->newest, &newest, letter));
     if (!newest && mailbox->event_fd >= 0)
-        eventfd_write(mailbox->event_fd, 1);
+        wake_owner(mailbox);
     atomic_fetch_sub(&mailbox->posting, 1);
 }
