@@ -5,7 +5,7 @@ BUILD ?= build
 SANITIZE ?=
 
 # From the bottom up: see check-layers.
-SHARED_LAYERS := util msgr osd rbd direct bdev
+SHARED_LAYERS := util msgr osd rbd direct bdev admin
 SOURCES := $(wildcard $(SHARED_LAYERS:%=%/*.c) nvmf/*.c)
 OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
 

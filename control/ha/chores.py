@@ -12,6 +12,7 @@ from control.ha import balance, chronicle, membership, removal, renames, upstrea
 from control.ha.beacon import Beacons
 from control.ha.isolation import is_cut_off
 from control.ha.node import Node
+from control.ha.usage import UsageFollower
 from control.model.errors import GatewayError
 from control.model.state import Change
 from control.store.machines import daemon_ports
@@ -49,6 +50,7 @@ class Chores:
                 (Beacons(self._node).send, 1),
                 (self._follow_upstream, 1),
                 (self._inspect_target, 1),
+                (UsageFollower(self._node).follow, 1),
                 (self._steer_hosts, 0.5),
                 (self._node.follow_key_file, 2),
                 (self._migrate_secrets, 2),

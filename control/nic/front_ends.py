@@ -107,7 +107,11 @@ class VirtualFrontEnds:
         if volume.front_end == FrontEnd.VHOST_USER:
             if not await self._vhost(volume):
                 self.check_vacant(volume)
-                await self._app.call("vhost_create_blk_controller", ctrlr=volume.device, dev_name=volume.name)
+                disk = await self._app.bdev(volume.name)
+                read_only = bool(disk and disk["driver_specific"].get("read_only"))
+                await self._app.call(
+                    "vhost_create_blk_controller", ctrlr=volume.device, dev_name=volume.name, readonly=read_only
+                )
             return
         if not await self._subsystems.find(volume.device):
             self.check_vacant(volume)

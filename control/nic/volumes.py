@@ -113,6 +113,8 @@ class Volumes:
                 await self._own.call("accel_crypto_key_create", name=key_name, cipher="AES_XTS", **halves)
                 await self._own.call("bdev_crypto_create", name=beneath, base_bdev_name=data, key_name=key_name)
             source = {"base": beneath}
+        if any(path["ns_data"].get("write_protected") for path in base["driver_specific"].get("nvme", ())):
+            source["read_only"] = True
         await self._own.call("nic_disk_create", name=volume.name, **source)
 
     async def _unlock(self, volume: Volume, base: dict[str, Any], key: bytes) -> None:

@@ -17,6 +17,7 @@ from control.store.ceph import Cluster, OmapObject, Threads, connect
 from control.store.derivation import HEADER_BYTES, LUKS2_BYTES, derivation_turn, lock_path, luks2_bytes
 from control.store.directory import Directory, ImageGone
 from control.store.marks import MARKS_KEY, Mark, parse_marks, rewrite_marks
+from control.store.usage import Usage
 
 _AUTO_RESIZE_KEY = "metadata_NVME_GATEWAY_AUTO_RESIZE"
 _RESERVATION_KEY = "metadata_reservation_key"
@@ -46,6 +47,7 @@ class Images:
         self._cluster, self._free_memory = cluster, free_memory
         self._group = cluster.group.replace("_", "-")
         self.directory = Directory(cluster.rados)
+        self.usage = Usage(self.directory)
         self.threads = Threads("image", 256)
 
     def _require_pool(self, pool: str) -> int:

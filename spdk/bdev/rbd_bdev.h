@@ -62,7 +62,14 @@ struct size_follower {
     struct letter letter;
     atomic_bool posted;
     bool auto_resize, reading, stale;
+    bool shrunk; /* the last change of size */
     struct job job;
+};
+
+/* usage.c's. */
+struct usage {
+    _Atomic uint64_t unused_bytes;       /* reactors read it; 0 while unknown */
+    uint64_t taken_ns, ios, size_bytes; /* when it was last handed out to be measured, and its state then */
 };
 
 /* It belongs to the app thread, but for the parts that say otherwise. */
@@ -80,6 +87,7 @@ struct rbd_bdev {
     void *extension; /* of the application: see serve.h */
 
     struct size_follower size;
+    struct usage usage;
     struct handover *withdrawal; /* serve.c's: the latest, until it ends */
     bool closing;
     struct job close_job;

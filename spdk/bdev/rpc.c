@@ -91,7 +91,7 @@ static void write_info(struct rbd_bdev *rbd, struct spdk_json_write_ctx *w)
     spdk_json_write_named_string(w, "name", rbd->spec.name);
     spdk_json_write_named_uint64(w, "size", bdev_bytes);
     spdk_json_write_named_uint64(w, "image_size", rbd->image.size_bytes);
-    spdk_json_write_named_bool(w, "shrunk", rbd->image.size_bytes < bdev_bytes);
+    spdk_json_write_named_bool(w, "shrunk", rbd->size.shrunk);
     spdk_json_write_named_bool(w, "serving", rbd->admission.serving);
     spdk_json_write_named_string(w, "error", rbd->image.error);
     spdk_json_write_named_bool(w, "direct", direct);

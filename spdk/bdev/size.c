@@ -6,14 +6,18 @@
 
 static void adopt_size(struct rbd_bdev *rbd, const struct job *job, bool grow)
 {
-    uint64_t blocks = rbd->image.size_bytes / rbd->bdev.blocklen;
+    uint64_t blocks = spdk_max(rbd->image.size_bytes / rbd->bdev.blocklen, 1);
 
     if (rbd->closing)
         return;
     if (job->rc == -ENOENT)
         presence_declare_gone(&rbd->image, job->message);
-    if (grow && blocks > rbd->bdev.blockcnt)
-        spdk_bdev_notify_blockcnt_change(&rbd->bdev, blocks);
+    if (blocks == rbd->bdev.blockcnt || (blocks > rbd->bdev.blockcnt && !grow))
+        return;
+    rbd->size.shrunk = blocks < rbd->bdev.blockcnt;
+    /* SPDK announces only growth, but its notice is read later and carries no size. Admission checks the true end. */
+    spdk_bdev_notify_blockcnt_change(&rbd->bdev, spdk_max(blocks, rbd->bdev.blockcnt + 1));
+    rbd->bdev.blockcnt = blocks;
 }
 
 static int read_changed_size(struct job *job)

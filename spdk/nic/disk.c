@@ -130,6 +130,7 @@ static int describe(void *arg, struct spdk_json_write_ctx *w)
 {
     struct disk *disk = arg;
 
+    spdk_json_write_named_bool(w, "read_only", disk->read_only);
     return spdk_json_write_named_uint32(w, "waiting_ios", disk->waiting_ios);
 }
 
@@ -183,7 +184,7 @@ static int take_after(struct disk *disk, struct spdk_bdev *base, uint64_t offset
     return 0;
 }
 
-int disk_create(const char *name, const char *base_name, uint64_t offset_bytes, bool rdma)
+int disk_create(const char *name, const char *base_name, uint64_t offset_bytes, bool rdma, bool read_only)
 {
     struct disk *disk = calloc(1, sizeof(*disk));
     struct spdk_bdev_desc *base;
@@ -194,6 +195,7 @@ int disk_create(const char *name, const char *base_name, uint64_t offset_bytes, 
     disk->bdev.name = strdup(name);
     disk->base_name = strdup(base_name);
     disk->base_uses_rdma = rdma;
+    disk->read_only = read_only;
     int rc = disk->bdev.name && disk->base_name ? open_base(disk, &base) : -ENOMEM;
     if (rc == 0) {
         disk->base = base;
@@ -214,4 +216,9 @@ int disk_delete(const char *name, spdk_bdev_unregister_cb done, void *arg)
         return -ENODEV;
     SPDK_CONTAINEROF(bdev, struct disk, bdev)->closing = true;
     return spdk_bdev_unregister_by_name(name, &g_module, done, arg);
+}
+
+bool disk_is_read_only(const struct spdk_bdev *bdev)
+{
+    return bdev->module == &g_module && ((const struct disk *)bdev->ctxt)->read_only;
 }

@@ -17,7 +17,7 @@ struct disk {
     /* Fixed. */
     char *base_name;
     uint64_t offset_blocks;
-    bool base_uses_rdma, needs_whole_blocks, needs_stable_writes;
+    bool read_only, base_uses_rdma, needs_whole_blocks, needs_stable_writes;
 
     /* Read by reactors. */
     _Atomic(struct spdk_bdev_desc *) base; /* NULL while it is absent */
@@ -55,9 +55,12 @@ struct disk_channel {
 };
 
 /* disk.c, on the app thread. */
-int disk_create(const char *name, const char *base_name, uint64_t offset_bytes, bool rdma);
+int disk_create(const char *name, const char *base_name, uint64_t offset_bytes, bool rdma, bool read_only);
 /* Fails the I/O that waits. */
 int disk_delete(const char *name, spdk_bdev_unregister_cb done, void *arg);
+
+/* Any thread. The base is what refuses writes; this is for telling the host. */
+bool disk_is_read_only(const struct spdk_bdev *bdev);
 
 /* io.c, on any reactor. */
 void disk_submit(struct spdk_io_channel *channel, struct spdk_bdev_io *io);

@@ -14,7 +14,7 @@
 struct params {
     char *name, *base, *label;
     uint64_t offset_bytes;
-    bool rdma;
+    bool rdma, read_only;
 };
 
 static void free_params(struct params *p)
@@ -39,11 +39,12 @@ static void rpc_create(struct spdk_jsonrpc_request *request, const struct spdk_j
         RPC_REQUIRED(struct params, base, spdk_json_decode_string),
         RPC_OPTIONAL(struct params, offset_bytes, spdk_json_decode_uint64),
         RPC_OPTIONAL(struct params, rdma, spdk_json_decode_bool),
+        RPC_OPTIONAL(struct params, read_only, spdk_json_decode_bool),
     };
     struct params p = {0};
 
     if (rpc_decode(request, params, decoders, &p))
-        reply(request, disk_create(p.name, p.base, p.offset_bytes, p.rdma));
+        reply(request, disk_create(p.name, p.base, p.offset_bytes, p.rdma, p.read_only));
     free_params(&p);
 }
 SPDK_RPC_REGISTER("nic_disk_create", rpc_create, SPDK_RPC_RUNTIME)

@@ -1,5 +1,5 @@
 /* Refuses the features and the forms of Get Log Page that Identify does not offer, but that SPDK would answer. */
-#include "nvmf/admin.h"
+#include "admin/smart.h"
 #include "nvmf/queues.h"
 
 #define LOG_OFFSET_IS_INDEX (1u << 23) /* in dword 14 */
@@ -25,7 +25,7 @@ static int get_features(struct spdk_nvmf_request *req)
     /* ONCS offers only the current value, which SPDK would also give as the default or as the capabilities. */
     if (dword->get_features.sel != 0 || is_absent(dword->get_features.fid))
         return answer_invalid_field(req);
-    return LEAVE_TO_SPDK;
+    return smart_get_features(req);
 }
 
 static int set_features(struct spdk_nvmf_request *req)
@@ -58,8 +58,6 @@ static uint64_t blank_log_bytes(uint8_t log)
     switch (log) {
     case SPDK_NVME_LOG_ERROR:
         return ERROR_LOG_ENTRIES * sizeof(struct spdk_nvme_error_information_entry);
-    case SPDK_NVME_LOG_HEALTH_INFORMATION:
-        return sizeof(struct spdk_nvme_health_information_page);
     case SPDK_NVME_LOG_NVME_MI_COMMANDS_EFFECTS:
         return MANAGEMENT_EFFECTS_LOG_BYTES;
     default:
@@ -71,12 +69,11 @@ static int get_log_page(struct spdk_nvmf_request *req)
 {
     const struct spdk_nvme_cmd *cmd = &req->cmd->nvme_cmd;
     uint8_t log = cmd->cdw10_bits.get_log_page.lid;
-    uint64_t offset = (uint64_t)cmd->cdw13 << 32 | cmd->cdw12;
-    uint64_t dwords = ((uint64_t)cmd->cdw11_bits.get_log_page.numdu << 16 | cmd->cdw10_bits.get_log_page.numdl) + 1;
+    uint64_t offset = log_offset(req);
 
     if (cmd->cdw14 & LOG_OFFSET_IS_INDEX || offset >= blank_log_bytes(log))
         return answer_invalid_field(req);
-    return log == SPDK_NVME_LOG_FEATURE_IDS_EFFECTS ? list_features(req, offset, 4 * dwords) : LEAVE_TO_SPDK;
+    return log == SPDK_NVME_LOG_FEATURE_IDS_EFFECTS ? list_features(req, offset, log_bytes(req)) : smart_get_log_page(req);
 }
 
 static __attribute__((constructor)) void install(void)

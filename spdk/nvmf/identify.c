@@ -1,6 +1,5 @@
 /* Corrects SPDK's identify data where it is not true of an RBD image behind a group of gateways. */
-#include "nvmf/admin.h"
-
+#include "admin/answer.h"
 #include "bdev/rbd_bdev.h"
 
 #define LARGEST_BOUNDARY_BLOCKS 32768
@@ -33,16 +32,9 @@ static int identify_namespace(struct spdk_nvmf_request *req, const struct spdk_b
     bool encrypted = rbd_bdev_of(bdev)->image.spec.encryption.count;
     data.dlfeat.bits.read_value = encrypted ? SPDK_NVME_DEALLOC_NOT_REPORTED : SPDK_NVME_DEALLOC_READ_00;
     data.nsattr.cwp = read_only;
-    return answer_with_data(req, &data, sizeof(data));
-}
-
-/* Newer versions of Linux take the read-only bit from here. */
-static int identify_independent_namespace(struct spdk_nvmf_request *req, bool read_only)
-{
-    struct spdk_nvme_ns_iocs_independent_data data;
-
-    spdk_nvmf_identify_ns_iocs_independent(req->qpair->ctrlr, &req->cmd->nvme_cmd, &req->rsp->nvme_cpl, &data);
-    data.nsattr.cwp = read_only;
+    /* SPDK has set the capacity here, or 0 on a path that is inaccessible. */
+    data.nuse -= spdk_min(data.nuse, rbd_bdev_of(bdev)->usage.unused_bytes / bdev->blocklen);
+    data.nsfeat.thin_prov = 1;
     return answer_with_data(req, &data, sizeof(data));
 }
 
@@ -61,7 +53,7 @@ static int identify(struct spdk_nvmf_request *req)
     case SPDK_NVME_IDENTIFY_NS:
         return rbd ? identify_namespace(req, ns->bdev, read_only) : LEAVE_TO_SPDK;
     case SPDK_NVME_IDENTIFY_NS_IOCS_INDEPENDENT:
-        return rbd ? identify_independent_namespace(req, read_only) : LEAVE_TO_SPDK;
+        return rbd ? answer_independent_namespace(req, read_only) : LEAVE_TO_SPDK;
     case SPDK_NVME_IDENTIFY_NS_IOCS:
     case SPDK_NVME_IDENTIFY_CTRLR_IOCS:
         /* SPDK would describe an image as a zoned namespace too. */

@@ -165,7 +165,8 @@ class ControllerData(Structure):
 class NamespaceData(Structure):
     # fmt: off
     numbers = {  # noqa: RUF012
-        "nsze": (0, 8), "ncap": (8, 8), "nsfeat": (24, 1), "flbas": (26, 1), "nmic": (30, 1), "rescap": (31, 1),
+        "nsze": (0, 8), "ncap": (8, 8), "nuse": (16, 8),
+        "nsfeat": (24, 1), "flbas": (26, 1), "nmic": (30, 1), "rescap": (31, 1),
         "dlfeat": (33, 1), "nawun": (34, 2), "nawupf": (36, 2), "nacwu": (38, 2), "noiob": (46, 2), "npwg": (64, 2),
         "npwa": (66, 2), "npdg": (68, 2), "npda": (70, 2), "nows": (72, 2), "anagrpid": (92, 4), "nsattr": (99, 1),
     }
