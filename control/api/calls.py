@@ -6,7 +6,7 @@ from typing import Any
 from control.api.proto import gateway_pb2 as pb
 from control.api.registry import Registry
 from control.ha.node import Node
-from control.model.errors import GatewayError
+from control.model.errors import GatewayError, require
 from control.model.state import Change, State
 from control.store.configuration import Plan
 
@@ -59,6 +59,11 @@ async def commit_or_undo(node: Node, plan: Plan, wait_sec: float = APPLY_WAIT_SE
 
         await commit(node, undo)
         raise refusal.cause from None
+
+
+def require_upgraded_group(node: Node, what: str) -> None:
+    older = node.roster.has_first_release() or node.roster.upstream is not None
+    require(not older, f"{what} needs every running gateway of the group to be upgraded", errno.EOPNOTSUPP)
 
 
 def done(*warnings: str) -> pb.req_status:

@@ -14,6 +14,7 @@ from control.model.errors import GatewayError, require
 from control.model.records import Image, Namespace
 from control.model.rules import namespaces as rules
 from control.model.state import Change, State
+from control.store import snapshots
 from control.store.configuration import Plan
 from control.store.directory import ImageGone
 from control.target.rpc import TargetError
@@ -53,12 +54,14 @@ async def export(node: Node, draft: Namespace) -> tuple[Namespace, str]:
     passphrases = await node.key_servers.passphrases(state.scope(draft.subsystem_nqn), draft)
     if draft.create_image:
         image, created = await images.threads(images.create, draft, passphrases[0] if passphrases else None)
+    elif draft.snapshot:
+        image, created = await images.threads(snapshots.clone, images, draft), True
     image = image or await images.threads(images.named, draft.image)
     try:
         # An image that was there before is never ours to delete.
         draft = replace(draft, trash_image=draft.trash_image and created)
         # The mark is what binds the namespace to this very image.
-        earlier_marks = await images.threads(_prepare, node, image, draft, created)
+        earlier_marks = await images.threads(_prepare, node, image, draft, created and not draft.snapshot)
         if draft.anagrpid:
             await node.pins.add(draft.uuid, draft.anagrpid)
         outcome = await commit_or_undo(node, plan, _UNLOCK_WAIT_SEC if passphrases else APPLY_WAIT_SEC)
@@ -119,7 +122,7 @@ async def _clean_up_after(node: Node, removed: list[Namespace], image: Image | N
                 await _free(node, namespace, image)
             except GatewayError as error:
                 # An image that has gone needs no release. But one that was to be removed may be there still.
-                left = namespace.trash_image and not isinstance(error, ImageGone)
+                left = namespace.takes_its_image and not isinstance(error, ImageGone)
                 if left or error.code not in (errno.ENOENT, errno.ENODEV):
                     warnings.append(str(error))
             progress.set()
@@ -144,7 +147,7 @@ async def _free(node: Node, namespace: Namespace, image: Image | None) -> None:
         unmarked = await images.threads(images.release, image, [namespace.uuid])
     finally:
         await node.bindings.forget(namespace.uuid)
-    if namespace.trash_image:
+    if namespace.takes_its_image:
         require(proven, f"Image {image} was kept: no export mark shows that it is the namespace's own")
         unused = unmarked and not await node.bindings.exporters(image)
         require(unused, f"Image {image} was kept: another namespace uses it")

@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import secrets
 import time
 import uuid
 from typing import Any
@@ -19,11 +20,13 @@ from control.model.state import Change, Scope, State
 @rpc.change
 async def namespace_add(node: Node, request: pb.namespace_add_req) -> pb.nsid_status:
     rules.check_block_size(request.block_size)
+    snapshot = request.rbd_image_name if "@" in request.rbd_image_name else ""
     draft = Namespace(
         request.subsystem_nqn,
         request.nsid,
         rbd_pool_name=request.rbd_pool_name,
-        rbd_image_name=request.rbd_image_name,
+        rbd_image_name=f"nvmeof-snapshot-{secrets.token_hex(8)}" if snapshot else request.rbd_image_name,
+        snapshot=snapshot,
         uuid=names.parse_uuid(request.uuid or str(uuid.uuid4())),
         block_size=request.block_size,
         anagrpid=request.anagrpid,
@@ -100,7 +103,7 @@ def _describe(node: Node, scope: Scope, namespace: Namespace, facts: dict[str, A
         "rbd_pool_name": namespace.rbd_pool_name,
         "rbd_data_pool_name": namespace.rbd_data_pool_name,
         "rados_namespace_name": namespace.rados_namespace_name,
-        "rbd_image_name": namespace.rbd_image_name,
+        "rbd_image_name": namespace.shown_image_name,
         "rbd_image_size": facts.get("size", 0),
         "image_was_shrunk": facts.get("shrunk", False),
         "block_size": namespace.block_size,
@@ -129,10 +132,15 @@ async def namespace_resize(node: Node, request: pb.namespace_resize_req) -> pb.r
     scope, namespace = await _find(node, request)
     if size := request.new_size * rules.MIB:
         rules.check_size(size)
+        require(not namespace.snapshot, f"Snapshot {namespace.snapshot} cannot be resized", errno.EROFS)
         passphrases = await node.key_servers.passphrases(scope, namespace)
         image = await node.bindings.image_of(namespace)
         await node.images.threads(node.images.grow, image, namespace, size, passphrases)
     return await commit(node, lambda state: rules.refresh_size(state, scope.nqn, namespace.nsid, repr(time.time())))
+
+
+def given_limits(request: Any) -> dict[str, int]:
+    return {field.name: value for field, value in request.ListFields() if field.name in QOS_LIMITS}
 
 
 @rpc.change
@@ -145,7 +153,7 @@ async def namespace_set_qos_limits(node: Node, request: pb.namespace_set_qos_req
             f"Image {image} has RBD QoS limits of its own: use --force to set these as well",
             errno.EEXIST,
         )
-    limits = {field.name: value for field, value in request.ListFields() if field.name in QOS_LIMITS}
+    limits = given_limits(request)
     return await commit(node, lambda state: rules.set_qos(state, scope.nqn, namespace.nsid, limits, request.force))
 
 

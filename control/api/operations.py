@@ -14,6 +14,8 @@ from control.api.namespaces import image_facts, select, with_present_names
 from control.api.proto import operations_pb2 as pb
 from control.api.proto.gateway_pb2 import req_status
 from control.ha import gaps, health, membership
+from control.api.volumes import describe_limits
+from control.model.records import OWN_FIELDS
 from control.ha.node import Node
 from control.ha.placement import Placement, place
 from control.ha.postponed import without_called_off_moves
@@ -39,7 +41,8 @@ _KEY_FIELDS = ("psk", "dhchap_key", "dhchap_ctrlr_key")
 
 
 def _public_fields(record: Record) -> dict[str, Any]:
-    fields = {name: value for name, value in msgspec.to_builtins(record).items() if not name.endswith("_encrypted")}
+    stored = msgspec.to_builtins(record)
+    fields = {name: stored[name] for name in stored if not name.endswith("_encrypted") and name not in OWN_FIELDS}
     return fields | {name: UNCHANGED_KEY if fields[name] else None for name in _KEY_FIELDS if name in fields}
 
 
@@ -59,8 +62,9 @@ async def get_configuration(node: Node, _request: pb.get_configuration_req) -> p
     namespaces = await with_present_names(node, select(state, ""))
     facts = await image_facts(node, namespaces)
     for namespace in namespaces:
-        size = facts.get(namespace.bdev_name, {}).get("size", 0)
-        reply.namespaces.add(**_public_fields(namespace) | {"size": size})
+        size = 0 if namespace.snapshot else facts.get(namespace.bdev_name, {}).get("size", 0)
+        reply.namespaces.add(**_public_fields(namespace) | {"size": size, "rbd_image_name": namespace.shown_image_name})
+    reply.subsystem_limits.extend(describe_limits(list(state.all(Subsystem))))
     for listener in sorted(state.all(Listener), key=lambda each: each.key):
         fields = _public_fields(listener)
         reply.listeners.add(nqn=fields.pop("subsystem_nqn"), adrfam=address_family(listener.traddr), **fields)

@@ -29,6 +29,7 @@ from control.api import (
     status,
     subsystems,
     support,
+    volumes,
 )
 from control.api.callers import Callers
 from control.api.proto import gateway_pb2, operations_pb2
@@ -56,6 +57,7 @@ _HANDLER_MODULES = (
     status,
     subsystems,
     support,
+    volumes,
 )
 # Requests may hold keys, so only these fields are logged.
 _LOGGED_FIELDS = {"subsystem_nqn", "nqn", "nsid", "host_nqn", "rbd_pool_name", "rbd_image_name", "traddr", "trsvcid"}

@@ -58,6 +58,8 @@ class Action:
     # For an action that is more than one call.
     custom: Callable[[Client, Output, Namespace], int] | None = None
     timeout_sec: int = TIMEOUT_SEC
+    # Removes from the reply what the flags leave out and the call cannot.
+    narrow: Callable[[Namespace, Any], None] | None = None
 
     def run(self, client: Client, out: Output, args: Namespace) -> int:
         if self.custom:
@@ -77,6 +79,8 @@ class Action:
             reply = self.gather(client, self.rpc, fields)
         else:
             reply = client.call(self.rpc, **fields)
+        if self.narrow:
+            self.narrow(Namespace(**values), reply)
         if not out.is_text:
             out.message(reply)
         elif reply.status:

@@ -6,6 +6,7 @@ from argparse import Namespace
 from control.cli.action import UsageError
 from control.cli.values import ANY, MIB, bracketed, endpoint, family, rounded_size
 from control.model.names import DISCOVERY_NQN
+from control.model.rates import rounded_iops
 
 
 def refuse(condition: object, message: str) -> None:
@@ -81,12 +82,16 @@ def resize(args: Namespace) -> None:
     args.shown_size = rounded_size(args.size)
 
 
-def qos(args: Namespace) -> None:
+def any_limit(args: Namespace) -> None:
     limits = (args.rw_ios_per_second, args.rw_mbytes_per_second, args.r_mbytes_per_second, args.w_mbytes_per_second)
     refuse(all(limit is None for limit in limits), "give at least one limit; 0 lifts it")
-    iops = args.rw_ios_per_second
-    if iops and iops % 1000 and args.format in ("text", "plain"):
-        print(f"IOs per second {iops} will be rounded up to {iops + -iops % 1000}", file=sys.stderr)
+
+
+def qos(args: Namespace) -> None:
+    any_limit(args)
+    iops = args.rw_ios_per_second or 0
+    if iops != rounded_iops(iops) and args.format in ("text", "plain"):
+        print(f"IOs per second {iops} will be rounded up to {rounded_iops(iops)}", file=sys.stderr)
 
 
 def visibility(args: Namespace) -> None:

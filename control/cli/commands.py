@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from control.cli import checks, health, merging, nic, special, values, views
+from control.cli import checks, health, merging, nic, special, values, views, volumes
 from control.cli.action import LONG_TIMEOUT_SEC, Action, Flag, choice, switch
 from control.cli.merging import whole_group
 from control.cli.output import LEVELS, Output
@@ -64,6 +64,10 @@ HOSTS = Flag("--host-nqn -t", "the hosts' NQNs", required=True, nargs="+")
 NAMESPACE = [SUBSYSTEM, Flag("--nsid", "the namespace's ID", type=values.nsid, required=True)]
 NAMESPACE_FILTER = [SUBSYSTEM_OR_ALL, Flag("--nsid", "only this ID", type=values.nsid),
                     Flag("--uuid -u", "only this UUID")]
+IMAGE_FILTER = [Flag("--rbd-image -i", "only this image, as IMAGE or POOL/IMAGE, and its snapshots"),
+                Flag("--rbd-pool -p", "only images in this pool")]
+LIMITS = [limit("rw-ios", "reads and writes"), limit("rw-megabytes", "MiB read and written"),
+          limit("r-megabytes", "MiB read"), limit("w-megabytes", "MiB written")]
 I_AM_SURE = switch("--i-am-sure", "also remove the images that are marked for removal on delete")
 NETWORK = [SUBSYSTEM, Flag("--network-mask", "a subnet, such as 192.0.2.0/24", required=True)]
 KMIP_ENDPOINT = [SUBSYSTEM, Flag("--server-name -s", "the key server's name", type=values.name, required=True),
@@ -144,6 +148,9 @@ SUBSYSTEMS = {
                          "Changing DH-HMAC-CHAP key for subsystem {subsystem}"),
     "del_key": Action("Remove the subsystem's DH-HMAC-CHAP key", "change_subsystem_key", [SUBSYSTEM],
                       "Deleting DH-HMAC-CHAP key for subsystem {subsystem}"),
+    "set_qos": Action("Limit the IOPS or bandwidth of all its namespaces together", "set_subsystem_qos",
+                      [SUBSYSTEM, *LIMITS], "Setting QOS limits of subsystem {subsystem}", prepare=checks.any_limit),
+    "list_qos": Action("Show those limits", "list_subsystem_qos", [SUBSYSTEM_FILTER], volumes.subsystem_limits),
     "add_network": Action("Listen in a subnet", "add_subsystem_network", NETWORK,
                           "Adding network mask {network_mask} to subsystem {subsystem}"),
     "del_network": Action("Stop listening in a subnet", "del_subsystem_network", NETWORK,
@@ -225,7 +232,7 @@ NAMESPACES = {
     "add": Action("Export an RBD image", "namespace_add", [
         SUBSYSTEM,
         Flag("--rbd-pool -p", "the image's pool", "rbd_pool_name", required=True),
-        Flag("--rbd-image -i", "the image's name", "rbd_image_name", required=True),
+        Flag("--rbd-image -i", "the image's name, or IMAGE@SNAPSHOT with --read-only", "rbd_image_name", required=True),
         Flag("--rados-namespace -r", "the image's RADOS namespace", "rados_namespace_name"),
         switch("--rbd-create-image -c", "create the image; needs --size", "create_image"),
         Flag("--size", "the new image's size, such as 20G; a bare number is MiB", type=values.size),
@@ -248,7 +255,11 @@ NAMESPACES = {
                             "`subsystem list` shows each NQN; --rbd-create-image with --size makes a new image.")),
     "del": Action("Stop exporting an image", "namespace_delete", [*NAMESPACE, I_AM_SURE],
                   deletion("Deleting namespace {nsid} from {subsystem}"), timeout_sec=LONG_TIMEOUT_SEC),
-    "list": Action("List namespaces", "list_namespaces", NAMESPACE_FILTER, views.namespaces),
+    "list": Action("List namespaces", "list_namespaces", [*NAMESPACE_FILTER, *IMAGE_FILTER], views.namespaces,
+                   narrow=volumes.by_image),
+    "list_usage": Action("Show how much of each image is allocated", "list_usage",
+                         [SUBSYSTEM_FILTER, Flag("--nsid", "only this ID", type=values.nsid), *IMAGE_FILTER],
+                         volumes.usage, narrow=volumes.by_image),
     "list_hosts": Action("Show who sees each namespace", "list_namespaces", NAMESPACE_FILTER, views.namespace_hosts),
     "list_locations": Action("Count namespaces by group and location", "list_namespaces", NAMESPACE_FILTER,
                              views.namespace_locations),
@@ -264,9 +275,7 @@ NAMESPACES = {
     "refresh_size": Action("Adopt the image's present size", "namespace_resize", NAMESPACE,
                            f"Refreshing size for {IN_SUBSYSTEM} "),
     "set_qos": Action("Limit IOPS or bandwidth", "namespace_set_qos_limits", [
-        *NAMESPACE, limit("rw-ios", "reads and writes"), limit("rw-megabytes", "MiB read and written"),
-        limit("r-megabytes", "MiB read"), limit("w-megabytes", "MiB written"),
-        switch("--force", "even if the image has RBD's own limits"),
+        *NAMESPACE, *LIMITS, switch("--force", "even if the image has RBD's own limits"),
     ], f"Setting QOS limits of {IN_SUBSYSTEM}", prepare=checks.qos),
     "add_host": Action("Show a masked namespace to hosts", "namespace_add_host",
                        [*NAMESPACE, HOSTS, switch("--force", "even if the subsystem does not admit them")],

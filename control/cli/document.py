@@ -17,6 +17,10 @@ def _given(**settings: Any) -> Entry:
     return {name: value for name, value in settings.items() if value}
 
 
+def _limits(stored: Any) -> Entry:
+    return _given(**{name: getattr(stored, name) for name in QOS_LIMITS})
+
+
 def _namespace(stored: Any, pinned: set[str]) -> Entry:
     # What can be changed later is stated even at its default, since `apply` leaves alone what a file omits.
     return {
@@ -63,6 +67,9 @@ def fetch(client: Client) -> list[Entry]:
         for stored in sorted(config.subsystems, key=lambda stored: stored.subsystem_nqn)
     }
 
+    for qos in config.subsystem_limits:
+        subsystems[qos.subsystem_nqn]["qos"] = _limits(qos)
+
     def add(nqn: str, kind: str, entry: Entry) -> Entry:
         # A record whose subsystem is corrupt or missing is `status`'s to report.
         subsystems.get(nqn, {}).setdefault(kind, []).append(entry)
@@ -84,8 +91,7 @@ def fetch(client: Client) -> list[Entry]:
         for stored in sorted(config.namespaces, key=lambda stored: stored.nsid)
     }
     for qos in config.qos:
-        limits = _given(**{name: getattr(qos, name) for name in QOS_LIMITS})
-        namespaces.get((qos.subsystem_nqn, qos.nsid), {})["qos"] = limits
+        namespaces.get((qos.subsystem_nqn, qos.nsid), {})["qos"] = _limits(qos)
     for mask in sorted(config.namespace_hosts, key=lambda mask: mask.host_nqn):
         namespaces.get((mask.subsystem_nqn, mask.nsid), {}).setdefault("hosts", []).append(mask.host_nqn)
     return list(subsystems.values())

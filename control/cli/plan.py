@@ -10,6 +10,7 @@ from control.cli.values import ANY, KEEP_KEY, MIB, bracketed, exact_size, family
 from control.cli.views import image_path
 from control.model.errors import GatewayError
 from control.model.names import check_nqn
+from control.model.rates import rounded_iops
 from control.model.records import QOS_LIMITS
 
 FIXED_IN_SUBSYSTEM = ("serial_number", "max_namespaces", "port", "secure_listeners")
@@ -177,6 +178,8 @@ class _SubsystemPlan:
             self._step("+", "subsystem", "create_subsystem", dhchap_key=key, **settings)
         else:
             self._check_fixed("subsystem", FIXED_IN_SUBSYSTEM, want, have)
+        if "qos" in want:
+            self._qos("subsystem", want["qos"], have, "set_subsystem_qos")
         namespaces = self._match_namespaces(want.get("namespaces", []), have.get("namespaces", []))
         for server, old in self._match("kmip_servers", key_server_name, want, have):
             self._key_server(server, old)
@@ -285,12 +288,9 @@ class _SubsystemPlan:
             size = f", {exact_size(want['size'])}" if "size" in want else ""
             self._step("+", what + size, "namespace_add", **_creation(want))
         # With no NSID yet, these two take that of the namespace_add before them.
-        limits = {name: want.get("qos", {}).get(name, 0) for name in QOS_LIMITS}
-        limits["rw_ios_per_second"] += -limits["rw_ios_per_second"] % 1000
-        given = {name: limit for name, limit in limits.items() if limit}
-        if "qos" in want and given != (old := have["qos"] if have else {}):
-            text = f"{what}: qos {_shown(old)} -> {_shown(given)}"
-            self._step("~", text, "namespace_set_qos_limits", nsid=nsid, **limits)
+        if "qos" in want:
+            limits = want["qos"] | {"rw_ios_per_second": rounded_iops(want["qos"].get("rw_ios_per_second", 0))}
+            self._qos(what, limits, have or {}, "namespace_set_qos_limits", nsid=nsid)
         for host, old_host in self._match("hosts", str, want, have or {}):
             if not old_host:
                 self._check_new_host(host)
@@ -298,6 +298,12 @@ class _SubsystemPlan:
                 self._step("+", f"{what}: host {host}", "namespace_add_host", nsid=nsid, host_nqn=host, force=True)
             elif not host:
                 self._step("-", f"{what}: host {old_host}", "namespace_delete_host", nsid=nsid, host_nqn=old_host)
+
+    def _qos(self, what: str, limits: Entry, have: Entry, rpc: str, **fields: Any) -> None:
+        given = {name: limit for name, limit in limits.items() if limit}
+        if given != (old := have.get("qos", {})):
+            text = f"{what}: qos {_shown(old)} -> {_shown(given)}"
+            self._step("~", text, rpc, **fields, **dict.fromkeys(QOS_LIMITS, 0) | given)
 
     def _update_settings(self, what: str, want: Entry, have: Entry) -> None:
         for name, (rpc, sent, more) in NAMESPACE_SETTINGS.items():

@@ -88,6 +88,7 @@ HOST_NQN = _checked(partial(names.check_key_part, "The NQN", max_bytes=names.MAX
 TEXT = _checked(partial(names.check_text, "The value"))
 NAME = _checked(TEXT, values.name)
 NSID = values.integer(1, MAX_NSID)
+QOS = Mapping(dict.fromkeys(QOS_LIMITS, values.rate))
 
 
 NAMESPACE = Mapping(
@@ -107,7 +108,7 @@ NAMESPACE = Mapping(
         "trash_image": values.boolean,
         "location": TEXT,
         "load_balancing_group": values.positive,
-        "qos": Mapping(dict.fromkeys(QOS_LIMITS, values.rate)),
+        "qos": QOS,
         "encryption": [Mapping({"format": one_of("luks1", "luks2"), "key_id": NAME}, ("format", "key_id"))],
         "encryption_algorithm": one_of("aes128", "aes256"),
         "force": values.boolean,
@@ -146,6 +147,7 @@ SUBSYSTEM = Mapping(
         "network_masks": [_checked(names.parse_network)],
         "port": values.port,
         "secure_listeners": values.boolean,
+        "qos": QOS,
         "kmip_servers": [KEY_SERVER],
         "hosts": [HOST],
         "listeners": [LISTENER],

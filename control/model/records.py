@@ -1,4 +1,4 @@
-"""The stored configuration, one record per OMAP key. Field names and keys are upstream's format."""
+"""The stored configuration, one record per OMAP key. But for OWN_FIELDS, names and keys are upstream's format."""
 
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
@@ -42,6 +42,15 @@ class Record(Struct, frozen=True):
         return "_".join(map(str, (self.PREFIX, self.subsystem_nqn, *self.parts)))
 
 
+class Limits(Struct, frozen=True):
+    """For a whole subsystem. Zero means no limit."""
+
+    rw_ios_per_second: Unsigned = 0
+    rw_mbytes_per_second: Unsigned = 0
+    r_mbytes_per_second: Unsigned = 0
+    w_mbytes_per_second: Unsigned = 0
+
+
 class Subsystem(Record, frozen=True):
     PREFIX = "subsystem"
 
@@ -54,6 +63,7 @@ class Subsystem(Record, frozen=True):
     network_mask: tuple[str, ...] = ()
     secure_listeners: bool = False
     port: Unsigned = 0
+    qos: Limits | None = None
 
     @property
     def dhchap(self) -> Secret:
@@ -132,6 +142,8 @@ class Namespace(NamespacePart, frozen=True):
     location: str = ""
     encryption_entries: tuple[Encryption, ...] = ()
     encryption_algorithm: Literal["no_algorithm", "aes128", "aes256"] = "no_algorithm"
+    # IMAGE@SNAPSHOT, as it was called when it was added. The namespace's image is then a clone that we made of it.
+    snapshot: str = ""
 
     def __post_init__(self) -> None:
         parse_uuid(self.uuid)
@@ -140,6 +152,15 @@ class Namespace(NamespacePart, frozen=True):
     def image(self) -> ImageSpec:
         """The name on record. It may have passed to another image: `Bindings` finds the namespace's own."""
         return ImageSpec(self.rbd_pool_name, self.rados_namespace_name, self.rbd_image_name)
+
+    @property
+    def shown_image_name(self) -> str:
+        return self.snapshot or self.rbd_image_name
+
+    @property
+    def takes_its_image(self) -> bool:
+        """When it is deleted."""
+        return self.trash_image or bool(self.snapshot)
 
     @property
     def bdev_name(self) -> str:
@@ -163,6 +184,8 @@ class Qos(NamespacePart, frozen=True):
 
 
 QOS_LIMITS = ("rw_ios_per_second", "rw_mbytes_per_second", "r_mbytes_per_second", "w_mbytes_per_second")
+# What upstream's records lack. Older gateways ignore these and carry them over, and they are stored only where set.
+OWN_FIELDS = ("qos", "snapshot")
 
 
 class SizeRefresh(NamespacePart, frozen=True):

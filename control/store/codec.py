@@ -8,6 +8,7 @@ import msgspec
 from control.model.errors import GatewayError
 from control.model.names import parse_network
 from control.model.records import (
+    OWN_FIELDS,
     QOS_LIMITS,
     RECORD_TYPES,
     KmipEndpoint,
@@ -70,6 +71,7 @@ def encode(record: Record, previous: bytes | None = None) -> bytes:
     if isinstance(record, SizeRefresh):
         return record.stamp.encode()
     fields = (json.loads(previous) if previous else {}) | msgspec.to_builtins(record)
+    fields = {name: value for name, value in fields.items() if value or name not in OWN_FIELDS}
     for name in _64_BIT_FIELDS:
         if name in fields:
             fields[name] = str(fields[name])

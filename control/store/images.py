@@ -69,7 +69,7 @@ class Images:
             yield OmapObject(ioctx, f"rbd_header.{image.id.id}")
 
     @contextlib.contextmanager
-    def _open(self, image: Image, action: str, read_only: bool = False, via: Directory | None = None) -> Iterator[Any]:
+    def open(self, image: Image, action: str, read_only: bool = False, via: Directory | None = None) -> Iterator[Any]:
         if self.directory.lacks_a_pool(image.id):
             raise ImageGone(f"Cannot {action} image {image}: a pool that holds its data has been removed")
         which = {"name": image.spec.name} if image.id.format_1 else {"image_id": image.id.id}
@@ -85,7 +85,7 @@ class Images:
         if "luks2" not in formats or needed <= free:
             return
         if "luks2" not in formats[1:]:
-            with self._open(image, "unlock", read_only=True) as handle:
+            with self.open(image, "unlock", read_only=True) as handle:
                 needed = luks2_bytes(handle.read(0, min(HEADER_BYTES, handle.size())))
         shortage = f"The LUKS2 key of image {image} takes {needed >> 20} MiB to derive"
         require(needed <= free, f"{shortage}, and the memory limit leaves {max(free, 0) >> 20} MiB", errno.ENOMEM)
@@ -102,14 +102,14 @@ class Images:
     ) -> Iterator[Any]:
         """librbd derives keys on a thread that serves its whole client, so this one has a client to itself."""
         # An image that cannot be opened now, as in a full pool, waits here and not in its turn.
-        with self._open(image, action):
+        with self.open(image, action):
             pass
         with contextlib.ExitStack() as stack:
             with derivation_turn(lock_path(self._cluster.config)):
                 self._require_memory(image, namespace)
                 client = connect(self._cluster.config)
                 stack.callback(client.shutdown)
-                handle = stack.enter_context(self._open(image, action, via=Directory(client)))
+                handle = stack.enter_context(self.open(image, action, via=Directory(client)))
                 derive(handle)
             yield handle
 
@@ -230,13 +230,13 @@ class Images:
         with (
             self._open_with_key(image, namespace, "resize", lambda handle: handle.encryption_load2(layers))
             if layers
-            else self._open(image, "resize")
+            else self.open(image, "resize")
         ) as handle:
             require(size >= handle.size(), f"The new size is below the present {handle.size()} bytes")
             handle.resize(size, allow_shrink=False)
 
     def has_qos(self, image: Image) -> bool:
-        with self._open(image, "read the settings of", read_only=True) as handle:
+        with self.open(image, "read the settings of", read_only=True) as handle:
             return any(
                 option["name"].startswith("rbd_qos_") and option["name"].endswith("_limit") and option["value"] != "0"
                 for option in handle.config_list()
@@ -244,7 +244,7 @@ class Images:
 
     def watchers(self, image: Image) -> dict[int, str]:
         """Their addresses, by their client IDs."""
-        with self._open(image, "list the watchers of", read_only=True) as handle:
+        with self.open(image, "list the watchers of", read_only=True) as handle:
             return {watcher["id"]: watcher["addr"] for watcher in handle.watchers_list()}
 
     def set_auto_resize(self, image: Image, enabled: bool) -> None:

@@ -14,18 +14,11 @@ from control.store.kmip import KeyServers
 from control.target.clients import Client, Clients
 from control.target.context import Context
 from control.target.jobs import Job
+from control.target.limits import SubsystemLimits, rates
 from control.target.serving import Serving
-from control.target.tuning import MIB
 
 _OPENS_AT_ONCE = 32
 _SLOW_OPEN_SEC = 1
-# By the field of a Qos record: the target's name for the limit, and the field's unit in the target's.
-_LIMITS = {
-    "rw_ios_per_second": ("commands", 1),
-    "rw_mbytes_per_second": ("bytes", MIB),
-    "r_mbytes_per_second": ("read_bytes", MIB),
-    "w_mbytes_per_second": ("written_bytes", MIB),
-}
 
 
 @dataclass
@@ -64,6 +57,7 @@ class Namespaces:
         # By UUID: the open images, and since when an open has been under way.
         self.live: dict[str, LiveNamespace] = {}
         self.opening: dict[str, float] = {}
+        self.subsystem_limits = SubsystemLimits(context, serving, self.live.__contains__)
 
     def job(self, uuid: str) -> Job:
         return Job(self.apply, (uuid.lower(),))
@@ -179,6 +173,7 @@ class Namespaces:
         await self._context.rpc.call("bdev_rbd_delete", name=record.bdev_name)
         live.client.images -= 1
         del self.live[uuid]
+        self.subsystem_limits.review(record.subsystem_nqn)
 
     async def _attach(self, uuid: str, live: LiveNamespace, namespace: Namespace) -> _Attachment:
         if (occupant := self._occupants.get(namespace.key, uuid)) != uuid:
@@ -211,8 +206,8 @@ class Namespaces:
             live.refresh, live.auto_resize = refresh, auto_resize
 
     async def _set_qos(self, live: LiveNamespace, namespace: Namespace) -> None:
-        qos = self._context.state.scope(namespace.subsystem_nqn).get(Qos, namespace.nsid)
-        limits = {limit: rate * unit for name, (limit, unit) in _LIMITS.items() if (rate := getattr(qos, name, 0))}
+        self.subsystem_limits.review(namespace.subsystem_nqn)
+        limits = rates(self._context.state.scope(namespace.subsystem_nqn).get(Qos, namespace.nsid))
         if limits != live.limits:
             burst_us = self._context.config.spdk.qos_timeslice_in_usecs
             await self._context.rpc.call("bdev_rbd_set_limits", name=namespace.bdev_name, burst_us=burst_us, **limits)

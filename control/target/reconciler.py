@@ -88,6 +88,7 @@ class Reconciler:
         match record:
             case Subsystem():
                 yield self.subsystems.job(nqn)
+                yield self.namespaces.subsystem_limits.job(nqn)
                 yield from (self.hosts.job(nqn, host.host_nqn) for host in scope.all(Host))
                 yield from self.listeners.jobs(nqn)
             case Namespace():

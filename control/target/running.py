@@ -83,7 +83,10 @@ class RunningTarget:
     # What to serve
 
     def assign(self, assignment: Assignment) -> None:
+        before = self._reconciler.serving.assignment.groups
         self._reconciler.serving.assign(assignment)
+        if assignment.groups != before:
+            self._reconciler.namespaces.subsystem_limits.review_all()
 
     async def wait_assigned(self) -> None:
         """Waits for the changes to served images and ANA states that are under way."""

@@ -326,6 +326,12 @@ void admission_set_limits(struct rbd_bdev *rbd, const uint64_t per_second[LIMIT_
     review_all(rbd);
 }
 
+void admission_note_limits(struct rbd_bdev *rbd)
+{
+    limits_refresh(&rbd->admission.limits);
+    review_all(rbd);
+}
+
 void admission_orphan_changes(struct rbd_bdev *rbd)
 {
     order_orphan_all(&rbd->admission.order);

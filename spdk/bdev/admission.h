@@ -24,6 +24,8 @@ void admission_set_serving(struct rbd_bdev *rbd, bool serving);
 
 /* App thread. Commands that are waiting come under the new limits. */
 void admission_set_limits(struct rbd_bdev *rbd, const uint64_t per_second[LIMIT_COUNT], uint64_t burst_ns);
+/* The same, after a change to the limits that it shares. */
+void admission_note_limits(struct rbd_bdev *rbd);
 
 /* Any thread. Some of the changes that are under way may have lost their host, so reads wait for them too. */
 void admission_orphan_changes(struct rbd_bdev *rbd);

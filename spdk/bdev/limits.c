@@ -6,13 +6,18 @@
 
 void limits_set(struct limits *limits, const uint64_t per_second[LIMIT_COUNT], uint64_t burst_ns)
 {
-    bool any = false;
-
-    for (int i = 0; i < LIMIT_COUNT; i++) {
+    for (int i = 0; i < LIMIT_COUNT; i++)
         limits->per_second[i] = per_second[i];
-        any |= per_second[i] > 0;
-    }
     limits->burst_ns = burst_ns;
+    limits_refresh(limits);
+}
+
+void limits_refresh(struct limits *limits)
+{
+    bool any = limits->shared && limits->shared->any;
+
+    for (int i = 0; i < LIMIT_COUNT; i++)
+        any |= limits->per_second[i] > 0;
     limits->any = any;
 }
 
@@ -40,8 +45,9 @@ uint64_t limits_book(struct limits *limits, enum direction direction, uint64_t b
     uint64_t by_commands = book(limits, LIMIT_COMMANDS, 1, earliest_ns);
     uint64_t by_bytes = book(limits, LIMIT_BYTES, bytes, earliest_ns);
     uint64_t by_direction = book(limits, limit_of(direction), bytes, earliest_ns);
+    uint64_t by_shared = limits->shared ? limits_book(limits->shared, direction, bytes, now) : 0;
 
-    return spdk_max(by_commands, spdk_max(by_bytes, by_direction));
+    return spdk_max(spdk_max(by_commands, by_shared), spdk_max(by_bytes, by_direction));
 }
 
 static uint64_t times_within(uint64_t per_second, uint64_t amount, uint64_t span_ns)
@@ -54,8 +60,9 @@ uint64_t limits_commands_within(const struct limits *limits, enum direction dire
     uint64_t by_commands = times_within(limits->per_second[LIMIT_COMMANDS], 1, span_ns);
     uint64_t by_bytes = times_within(limits->per_second[LIMIT_BYTES], bytes, span_ns);
     uint64_t by_direction = times_within(limits->per_second[limit_of(direction)], bytes, span_ns);
+    uint64_t by_shared = limits->shared ? limits_commands_within(limits->shared, direction, bytes, span_ns) : UINT64_MAX;
 
-    return spdk_min(by_commands, spdk_min(by_bytes, by_direction));
+    return spdk_min(spdk_min(by_commands, by_shared), spdk_min(by_bytes, by_direction));
 }
 
 bool limits_are_reached(const struct limits *limits, enum direction direction, uint64_t now)
@@ -69,4 +76,6 @@ void limits_cancel_bookings(struct limits *limits, uint64_t now)
 {
     for (int i = 0; i < LIMIT_COUNT; i++)
         limits->booked_until_ns[i] = now;
+    if (limits->shared)
+        limits_cancel_bookings(limits->shared, now);
 }

@@ -24,13 +24,17 @@ enum direction {
 
 /* Starts zeroed, which is no limit. */
 struct limits {
-    atomic_bool any;
+    atomic_bool any;                 /* of these or the shared ones */
+    _Atomic(struct limits *) shared; /* with other images; they apply as well. Never changes once it is set */
     _Atomic uint64_t per_second[LIMIT_COUNT]; /* 0 for none */
     _Atomic uint64_t burst_ns;                /* how much unused time may be made up for */
     _Atomic uint64_t booked_until_ns[LIMIT_COUNT];
 };
 
 void limits_set(struct limits *limits, const uint64_t per_second[LIMIT_COUNT], uint64_t burst_ns);
+
+/* After the shared limits have been set. */
+void limits_refresh(struct limits *limits);
 
 /* Returns when the command may start, which may be in the past. */
 uint64_t limits_book(struct limits *limits, enum direction direction, uint64_t bytes, uint64_t now);

@@ -7,6 +7,7 @@
 #include "bdev/copy_up.h"
 #include "bdev/footprint.h"
 #include "bdev/serve.h"
+#include "bdev/shared_limits.h"
 #include "bdev/size.h"
 #include "rbd/lease.h"
 #include "rbd/open.h"
@@ -59,6 +60,7 @@ static void free_bdev(struct rbd_bdev *rbd)
     if (rbd->extension)
         g_rbd_bdev_extension->destroy(rbd->extension);
     copy_ups_free(rbd);
+    shared_limits_leave(rbd);
     rbd_client_put(rbd->image.client);
     rbd_image_spec_free(&rbd->image.spec);
     free(rbd->spec.name);

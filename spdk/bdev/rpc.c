@@ -8,6 +8,7 @@
 #include "bdev/lane.h"
 #include "bdev/module.h"
 #include "bdev/serve.h"
+#include "bdev/shared_limits.h"
 #include "bdev/size.h"
 #include "osd/queue.h"
 #include "util/clock.h"
@@ -21,7 +22,7 @@
 struct image_params {
     char *name;
     bool auto_resize, grow, faulty;
-    struct spdk_json_val *fenced;
+    struct spdk_json_val *fenced, *members;
     uint64_t per_second[LIMIT_COUNT];
     uint32_t burst_us, age_ms;
 };
@@ -196,7 +197,7 @@ static void rpc_refresh(struct spdk_jsonrpc_request *request, const struct spdk_
 }
 SPDK_RPC_REGISTER("bdev_rbd_refresh", rpc_refresh, SPDK_RPC_RUNTIME)
 
-static int decode_addresses(const struct spdk_json_val *value, void *out)
+static int decode_list(const struct spdk_json_val *value, void *out)
 {
     return value->type == SPDK_JSON_VAL_ARRAY_BEGIN ? rpc_decode_raw(value, out) : -EINVAL;
 }
@@ -205,7 +206,7 @@ static void rpc_serve(struct spdk_jsonrpc_request *request, const struct spdk_js
 {
     static const struct spdk_json_object_decoder decoders[] = {
         RPC_REQUIRED(struct image_params, name, spdk_json_decode_string),
-        RPC_OPTIONAL(struct image_params, fenced, decode_addresses),
+        RPC_OPTIONAL(struct image_params, fenced, decode_list),
     };
     struct image_params p = {0};
     struct rbd_bdev *rbd = decode_image(request, params, decoders, SPDK_COUNTOF(decoders), &p);
@@ -262,25 +263,63 @@ SPDK_RPC_REGISTER("bdev_rbd_get_stuck", rpc_get_stuck, SPDK_RPC_RUNTIME)
 #define LIMIT_FIELD(limit)                                                                                             \
     {LIMIT_NAMES[limit], offsetof(struct image_params, per_second[limit]), spdk_json_decode_uint64, true}
 
+#define LIMIT_FIELDS                                                                                                   \
+    RPC_REQUIRED(struct image_params, name, spdk_json_decode_string),                                                  \
+        RPC_OPTIONAL(struct image_params, burst_us, spdk_json_decode_uint32), LIMIT_FIELD(LIMIT_COMMANDS),             \
+        LIMIT_FIELD(LIMIT_BYTES), LIMIT_FIELD(LIMIT_READ_BYTES), LIMIT_FIELD(LIMIT_WRITTEN_BYTES)
+
+static uint64_t burst_ns(const struct image_params *p)
+{
+    return spdk_max(p->burst_us, SHORTEST_BURST_US) * NS_PER_US;
+}
+
 static void rpc_set_limits(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {
-    const struct spdk_json_object_decoder decoders[] = {
-        RPC_REQUIRED(struct image_params, name, spdk_json_decode_string),
-        RPC_OPTIONAL(struct image_params, burst_us, spdk_json_decode_uint32),
-        LIMIT_FIELD(LIMIT_COMMANDS),
-        LIMIT_FIELD(LIMIT_BYTES),
-        LIMIT_FIELD(LIMIT_READ_BYTES),
-        LIMIT_FIELD(LIMIT_WRITTEN_BYTES),
-    };
+    const struct spdk_json_object_decoder decoders[] = {LIMIT_FIELDS};
     struct image_params p = {0};
     struct rbd_bdev *rbd = decode_image(request, params, decoders, SPDK_COUNTOF(decoders), &p);
 
     if (rbd) {
-        admission_set_limits(rbd, p.per_second, spdk_max(p.burst_us, SHORTEST_BURST_US) * NS_PER_US);
+        admission_set_limits(rbd, p.per_second, burst_ns(&p));
         spdk_jsonrpc_send_bool_response(request, true);
     }
 }
 SPDK_RPC_REGISTER("bdev_rbd_set_limits", rpc_set_limits, SPDK_RPC_RUNTIME)
+
+/* Members that have been deleted meanwhile are left out. */
+static int join_members(const struct image_params *p)
+{
+    int rc = 0;
+
+    for (struct spdk_json_val *value = spdk_json_array_first(p->members); value && !rc; value = spdk_json_next(value)) {
+        char *name = spdk_json_strdup(value);
+        struct rbd_bdev *rbd = name ? rbd_bdev_of(spdk_bdev_get_by_name(name)) : NULL;
+
+        if (rbd)
+            rc = shared_limits_join(rbd, p->name);
+        free(name);
+    }
+    return rc;
+}
+
+static void rpc_set_shared_limits(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    const struct spdk_json_object_decoder decoders[] = {LIMIT_FIELDS,
+                                                        RPC_REQUIRED(struct image_params, members, decode_list)};
+    struct image_params p = {0};
+
+    if (rpc_decode(request, params, decoders, &p)) {
+        int rc = join_members(&p);
+
+        shared_limits_set(p.name, p.per_second, burst_ns(&p));
+        if (rc < 0)
+            rpc_fail(request, rc, "Cannot put a bdev under the limits of %s: %s", p.name, spdk_strerror(-rc));
+        else
+            spdk_jsonrpc_send_bool_response(request, true);
+    }
+    free(p.name);
+}
+SPDK_RPC_REGISTER("bdev_rbd_set_shared_limits", rpc_set_shared_limits, SPDK_RPC_RUNTIME)
 
 static void rpc_get_images(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
 {

@@ -1,4 +1,5 @@
 import errno
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -7,12 +8,12 @@ from msgspec.structs import replace
 from control.model import names
 from control.model.config import GatewaySection
 from control.model.errors import GatewayError, require
-from control.model.records import KmipEndpoint, Namespace, NamespaceHost, Qos, SizeRefresh
+from control.model.rates import check_limits, rounded_iops
+from control.model.records import ImageSpec, KmipEndpoint, Namespace, NamespaceHost, Qos, SizeRefresh
 from control.model.state import Change, Scope, State
 
 MIB = 1 << 20
 MAX_IMAGE_BYTES = 1 << 60
-IOPS_STEP = 1000
 
 
 def check_block_size(block_size: int) -> None:
@@ -35,6 +36,11 @@ def check_request(namespace: Namespace) -> None:
         names.check_text("The pool or RADOS namespace", text)
     names.check_text("The image name", namespace.rbd_image_name)
     require(not set("/@") & set(namespace.rbd_image_name), "An image name may contain neither '/' nor '@'")
+    if namespace.snapshot:
+        names.check_text("The snapshot", namespace.snapshot, 511)
+        require(re.fullmatch("[^/@]+@[^/@]+", namespace.snapshot), f"{namespace.snapshot!r} is not IMAGE@SNAPSHOT")
+        require(namespace.read_only, "A snapshot cannot be written: use --read-only", errno.EROFS)
+        require(not namespace.create_image, "A snapshot cannot be created here: use `rbd snap create`")
     names.check_text("The location", namespace.location)
     if namespace.create_image:
         check_size(namespace.size)
@@ -77,16 +83,22 @@ def check_location(location: str, known: Mapping[int, str]) -> None:
     require(not location or location in known.values(), f"No gateway is at location {location!r}", errno.ENODEV)
 
 
+def _source(namespace: Namespace) -> ImageSpec:
+    return replace(namespace.image, name=namespace.shown_image_name)
+
+
 def check_image_unused(state: State, namespace: Namespace, users: Collection[str], renamed: Collection[str]) -> None:
     """By UUID, `users` belong to the image, and `renamed` are known to have its name on record only."""
     if namespace.force:
         return
     others = [state.by_uuid[uuid] for uuid in users if uuid in state.by_uuid]
     others += [other for other in state.naming(namespace.image) if other.uuid.lower() not in renamed]
+    if namespace.snapshot:
+        others += [other for other in state.by_uuid.values() if _source(other) == _source(namespace)]
     if others:
         raise GatewayError(
             errno.EEXIST,
-            f"Image {namespace.image} is already namespace {others[0].nsid} of {others[0].subsystem_nqn}: "
+            f"Image {_source(namespace)} is already namespace {others[0].nsid} of {others[0].subsystem_nqn}: "
             "use --force to export it twice",
         )
 
@@ -140,10 +152,9 @@ def set_qos(state: State, nqn: str, nsid: int, limits: Mapping[str, int], force:
     """Limits that are not named stay as they are."""
     scope = state.existing(nqn)
     scope.namespace(nsid)
-    require(limits, "No limit was given")
-    require(max(limits.values()) < 1 << 43, "A QoS limit must be below 2**43")
+    check_limits(limits)
     qos = replace(scope.get(Qos, nsid) or Qos(nqn, nsid), force=force, **limits)
-    return Change(put=(replace(qos, rw_ios_per_second=-(-qos.rw_ios_per_second // IOPS_STEP) * IOPS_STEP),))
+    return Change(put=(replace(qos, rw_ios_per_second=rounded_iops(qos.rw_ios_per_second)),))
 
 
 def set_visibility(state: State, config: GatewaySection, nqn: str, nsid: int, visible: bool, force: bool) -> Change:

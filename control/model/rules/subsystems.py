@@ -1,12 +1,14 @@
 import errno
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from control.model import names
 from control.model.config import GatewaySection
 from control.model.errors import require
-from control.model.records import MAX_NSID, KmipEndpoint, Namespace, Secret, Subsystem
+from control.model.records import MAX_NSID, KmipEndpoint, Limits, Namespace, Secret, Subsystem
 from control.model.rules.listeners import check_automatic_listeners
+from control.model.rates import check_limits
 from control.model.state import Change, State
 
 MAX_SERIAL_BYTES = 20
@@ -76,6 +78,14 @@ def change_key(state: State, nqn: str, key: Secret) -> Change:
             require(not host.controller, f"Host {host.host_nqn} has a controller key of its own: delete that first")
             require(host.dhchap, f"Host {host.host_nqn} has no DH-HMAC-CHAP key: give it one first")
     return Change(put=(replace(scope.subsystem, dhchap_key=key.text, key_encrypted=key.encrypted),))
+
+
+def set_qos(state: State, nqn: str, limits: Mapping[str, int]) -> Change:
+    """Limits that are not named stay as they are."""
+    subsystem = state.existing(nqn).subsystem
+    check_limits(limits)
+    qos = replace(subsystem.qos or Limits(), **limits)
+    return Change(put=(replace(subsystem, qos=None if qos == Limits() else qos),))
 
 
 def add_network(state: State, config: GatewaySection, nqn: str, mask: str) -> Change:

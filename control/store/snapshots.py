@@ -1,0 +1,37 @@
+"""Exporting a snapshot. What hosts read is a clone of it, so its data stays even if somebody removes the snapshot."""
+
+import errno
+
+import rbd
+
+from control.model.errors import require
+from control.model.records import Image, ImageSpec, Namespace
+from control.store.images import Images
+
+# Not the parent's, which may include a journal that would have the clone mirrored.
+_FEATURES = rbd.RBD_FEATURE_LAYERING | rbd.RBD_FEATURE_EXCLUSIVE_LOCK | rbd.RBD_FEATURE_OBJECT_MAP
+
+
+def user_snapshots(handle: rbd.Image) -> dict[str, int]:
+    """Their IDs, by name."""
+    listed = handle.list_snaps()
+    return {each["name"]: each["id"] for each in listed if each["namespace"] == rbd.RBD_SNAP_NAMESPACE_TYPE_USER}
+
+
+def snapshot_id(images: Images, image: Image, name: str) -> int:
+    with images.open(image, "list the snapshots of", read_only=True) as handle:
+        found = user_snapshots(handle)
+    require(name in found, f"Image {image} has no snapshot {name!r}", errno.ENOENT)
+    return found[name]
+
+
+def clone(images: Images, namespace: Namespace) -> Image:
+    name, _, snapshot = namespace.snapshot.partition("@")
+    parent = images.named(ImageSpec(namespace.rbd_pool_name, namespace.rados_namespace_name, name))
+    snapshot_id(images, parent, snapshot)
+    with images.open(parent, "clone", read_only=True) as handle:
+        layered = handle.features() & rbd.RBD_FEATURE_LAYERING
+    require(layered, f"Image {parent} lacks the layering feature, which exporting a snapshot needs", errno.EOPNOTSUPP)
+    with images.directory.pool(parent.id.pool_id, parent.id.namespace, f"clone {parent}@{snapshot}") as ioctx:
+        rbd.RBD().clone(ioctx, name, snapshot, ioctx, namespace.rbd_image_name, _FEATURES, clone_format=2)
+    return images.named(namespace.image)
