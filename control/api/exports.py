@@ -13,6 +13,7 @@ from control.ha.node import Node
 from control.model.errors import GatewayError, require
 from control.model.records import Image, Namespace
 from control.model.rules import namespaces as rules
+from control.model.rules.procedures import check_image_idle
 from control.model.state import Change, State
 from control.store import snapshots
 from control.store.configuration import Plan
@@ -40,6 +41,8 @@ async def export(node: Node, draft: Namespace) -> tuple[Namespace, str]:
         # The checks that give EEXIST come first: ceph-csi repeats an add, and takes that for success.
         rules.check_image_unused(state, draft, users, renamed)
         rules.check_addition(state, node.config.gateway, draft)
+        if image:
+            check_image_idle(state, image.id)
         stored = replace(draft, nsid=rules.choose_nsid(state, scope, draft.nsid), anagrpid=group)
         return Change(put=(stored,), drop=scope.namespace_records(stored.nsid))
 

@@ -14,6 +14,7 @@ from control.model import names
 from control.model.errors import GatewayError, require
 from control.model.records import QOS_LIMITS, Encryption, Namespace, NamespaceHost, Qos
 from control.model.rules import namespaces as rules
+from control.model.rules.procedures import check_idle
 from control.model.state import Change, Scope, State
 
 
@@ -132,6 +133,7 @@ async def namespace_resize(node: Node, request: pb.namespace_resize_req) -> pb.r
     scope, namespace = await _find(node, request)
     if size := request.new_size * rules.MIB:
         rules.check_size(size)
+        check_idle(namespace)
         require(not namespace.snapshot, f"Snapshot {namespace.snapshot} cannot be resized", errno.EROFS)
         passphrases = await node.key_servers.passphrases(scope, namespace)
         image = await node.bindings.image_of(namespace)

@@ -1,7 +1,6 @@
 """`apply`: shows what a YAML file would change, and changes it."""
 
 import errno
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
@@ -11,23 +10,16 @@ from control.cli import document, recovery, schema
 from control.cli.client import Client, Refused
 from control.cli.output import Output
 from control.cli.plan import ONLY_FOR_NEW_IMAGES, Plan, Step
+from control.cli.progress import progress_bar
 from control.cli.schema import Entry
 from control.cli.views import image_path
 
-BAR_WIDTH = 30
-
 
 def _with_progress(steps: list[Step]) -> Iterator[Step]:
-    if not sys.stderr.isatty():
-        yield from steps
-        return
-    try:
+    with progress_bar() as show:
         for done, step in enumerate(steps):
-            bar = "#" * (BAR_WIDTH * done // len(steps))
-            print(f"\r[{bar:.<{BAR_WIDTH}}] {done}/{len(steps)}", end="", file=sys.stderr, flush=True)
+            show(done / len(steps), f"{done}/{len(steps)}")
             yield step
-    finally:
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def _send(client: Client, step: Step, last_nsid: int) -> Any:

@@ -272,6 +272,15 @@ NAMESPACES = {
                      [*NAMESPACE, Flag("--size", "the new size, such as 20G", type=values.size, required=True)],
                      f"Resizing {IN_SUBSYSTEM} to {{shown_size}}", prepare=checks.resize,
                      timeout_sec=LONG_TIMEOUT_SEC),
+    "rollback": Action("Put a namespace's data back as it was at a snapshot; hosts keep the disk", flags=[
+        *NAMESPACE, Flag("--snapshot", "the snapshot's name", type=values.name, required=True, metavar="NAME"),
+        switch("--force", "even while hosts are writing"),
+    ], custom=special.lazy("procedures", "rollback")),
+    "migrate": Action("Move a namespace's image to another pool while hosts use it", flags=[
+        *NAMESPACE, Flag("--rbd-pool -p", "the new pool", required=True),
+        Flag("--rbd-data-pool -d", "an erasure-coded pool for its data"),
+        Flag("--rbd-image -i", "a new name for the image; needed within one pool"),
+    ], custom=special.lazy("procedures", "migrate")),
     "refresh_size": Action("Adopt the image's present size", "namespace_resize", NAMESPACE,
                            f"Refreshing size for {IN_SUBSYSTEM} "),
     "set_qos": Action("Limit IOPS or bandwidth", "namespace_set_qos_limits", [

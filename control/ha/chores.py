@@ -12,6 +12,7 @@ from control.ha import balance, chronicle, membership, removal, renames, upstrea
 from control.ha.beacon import Beacons
 from control.ha.isolation import is_cut_off
 from control.ha.node import Node
+from control.ha.procedures import Procedures
 from control.ha.usage import UsageFollower
 from control.model.errors import GatewayError
 from control.model.state import Change
@@ -44,6 +45,7 @@ class Chores:
     async def run(self) -> None:
         settings = self._node.config.gateway
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(Procedures(self._node).run())
             for chore, period_sec in (
                 (self._follow_configuration, settings.state_update_interval_sec),
                 (self._follow_monitor, 1),

@@ -206,7 +206,7 @@ class Node:
             clients = Clients(self.config, target)
             token = INCARNATION_PREFIX + secrets.token_hex(8)
             group_id = await self._join(token, await clients.connect_first())
-            clients.start(lambda address: self._record_client(token, address))
+            clients.start(lambda address: self.record_client(token, address))
             await self._start_lease(target, clients.heartbeat.name, token)
             # After joining, so that no peer can have stopped waiting for a change that we miss.
             await self.store.fresh()
@@ -264,7 +264,7 @@ class Node:
 
         return (await self.rosters.amend(join)).members[self.name].group_id
 
-    async def _record_client(self, token: str, address: str) -> None:
+    async def record_client(self, token: str, address: str) -> None:
         def record(roster: Roster) -> Roster:
             me = roster.members.get(self.name)
             if me is None or me.incarnation != token:

@@ -114,6 +114,46 @@ class Encryption(Struct, frozen=True):
     key_id: str = ""
 
 
+class Procedure(Struct, frozen=True):
+    """A rollback or a migration of a namespace. `ha.procedures` describes the steps."""
+
+    id: str
+    step: Literal["checking", "preparing", "rolling_back", "copying", "cleaning", "failed"]
+    # The image that it began with, and the size that hosts saw then.
+    image: Image
+    size: int
+    format: Literal[1] = 1
+    # Of a rollback. The ID is what counts.
+    snapshot: str = ""
+    snapshot_id: int = 0
+    # Of a migration. The ID is set in the commit that makes that image the disk.
+    destination: ImageSpec | None = None
+    data_pool: str = ""
+    destination_id: ImageId | None = None
+    # The incarnation that carries it out.
+    worker: str = ""
+    percent: int = 0
+    # Why its step is being tried again.
+    error: str = ""
+    # Why it will not succeed, with an errno.
+    failure: str = ""
+    failure_code: int = 0
+
+    @property
+    def kind(self) -> str:
+        return "migration" if self.destination else "rollback"
+
+    @property
+    def own_snapshot(self) -> str:
+        """Has the data as it was when the hosts were stopped."""
+        return f"nvmeof-{self.kind}-{self.id}"
+
+    @property
+    def new_image(self) -> Image:
+        assert self.destination and self.destination_id
+        return Image(self.destination_id, self.destination)
+
+
 class NamespacePart(Record, frozen=True):
     nsid: Nsid
 
@@ -144,6 +184,8 @@ class Namespace(NamespacePart, frozen=True):
     encryption_algorithm: Literal["no_algorithm", "aes128", "aes256"] = "no_algorithm"
     # IMAGE@SNAPSHOT, as it was called when it was added. The namespace's image is then a clone that we made of it.
     snapshot: str = ""
+    # One that has failed stays until the next, so that whoever began it can learn why.
+    procedure: Procedure | None = None
 
     def __post_init__(self) -> None:
         parse_uuid(self.uuid)
@@ -152,6 +194,15 @@ class Namespace(NamespacePart, frozen=True):
     def image(self) -> ImageSpec:
         """The name on record. It may have passed to another image: `Bindings` finds the namespace's own."""
         return ImageSpec(self.rbd_pool_name, self.rados_namespace_name, self.rbd_image_name)
+
+    @property
+    def under_way(self) -> Procedure | None:
+        return self.procedure if self.procedure and self.procedure.step != "failed" else None
+
+    @property
+    def suspended(self) -> bool:
+        """No gateway may have its image open."""
+        return self.procedure is not None and self.procedure.step in ("preparing", "rolling_back")
 
     @property
     def shown_image_name(self) -> str:
@@ -185,7 +236,7 @@ class Qos(NamespacePart, frozen=True):
 
 QOS_LIMITS = ("rw_ios_per_second", "rw_mbytes_per_second", "r_mbytes_per_second", "w_mbytes_per_second")
 # What upstream's records lack. Older gateways ignore these and carry them over, and they are stored only where set.
-OWN_FIELDS = ("qos", "snapshot")
+OWN_FIELDS = ("qos", "snapshot", "procedure")
 
 
 class SizeRefresh(NamespacePart, frozen=True):

@@ -13,6 +13,7 @@ from control.model.records import (
     RECORD_TYPES,
     KmipEndpoint,
     Listener,
+    Namespace,
     Record,
     SizeRefresh,
     Subsystem,
@@ -23,6 +24,8 @@ NOT_RECORDS = (VERSION_KEY, "update-trigger")
 
 _TYPES = {kind.PREFIX: kind for kind in RECORD_TYPES}
 _64_BIT_FIELDS = ("size", *QOS_LIMITS)
+# An older gateway would serve a suspended namespace's image in the middle of its change. It refuses a block size of 0.
+_HIDDEN_BLOCK_SIZE = "suspended_block_size"
 
 
 class UnreadableRecord(Exception):
@@ -63,6 +66,8 @@ def _fields(kind: type[Record], key_parts: str, value: bytes) -> dict[str, Any]:
     fields = msgspec.json.decode(value, type=dict[str, Any])
     if kind is Listener:
         fields["subsystem_nqn"] = fields.get("nqn")
+    elif _HIDDEN_BLOCK_SIZE in fields:
+        fields["block_size"] = fields[_HIDDEN_BLOCK_SIZE]
     return fields
 
 
@@ -75,7 +80,10 @@ def encode(record: Record, previous: bytes | None = None) -> bytes:
     for name in _64_BIT_FIELDS:
         if name in fields:
             fields[name] = str(fields[name])
-    if isinstance(record, Listener):
+    fields.pop(_HIDDEN_BLOCK_SIZE, None)
+    if isinstance(record, Namespace) and record.suspended:
+        fields[_HIDDEN_BLOCK_SIZE], fields["block_size"] = record.block_size, 0
+    elif isinstance(record, Listener):
         fields["nqn"] = fields.pop("subsystem_nqn")
         fields["adrfam"] = int(":" in record.traddr)
     elif isinstance(record, KmipEndpoint):

@@ -50,7 +50,7 @@ class Images:
         self.usage = Usage(self.directory)
         self.threads = Threads("image", 256)
 
-    def _require_pool(self, pool: str) -> int:
+    def require_pool(self, pool: str) -> int:
         if (pool_id := self.directory.pool_id(pool)) is None:
             raise GatewayError(errno.ENODEV, f"There is no pool {pool!r}")
         return pool_id
@@ -117,7 +117,7 @@ class Images:
         """The image that has this name now. An existing namespace's image comes from `Bindings` instead."""
         if image := self.directory.find(spec):
             return image
-        self._require_pool(spec.pool)
+        self.require_pool(spec.pool)
         raise GatewayError(errno.ENOENT, f"There is no image {spec}")
 
     def provenance(self, image_id: ImageId) -> Provenance:
@@ -145,7 +145,7 @@ class Images:
     def create(self, namespace: Namespace, passphrase: str | None) -> tuple[Image, bool]:
         """With False if an image of that name and size was there already."""
         spec = namespace.image
-        with self.directory.pool(self._require_pool(spec.pool), spec.namespace, f"create image {spec}") as ioctx:
+        with self.directory.pool(self.require_pool(spec.pool), spec.namespace, f"create image {spec}") as ioctx:
             try:
                 rbd.RBD().create(ioctx, spec.name, namespace.size, data_pool=namespace.rbd_data_pool_name or None)
             except rbd.ImageExists:
@@ -183,7 +183,7 @@ class Images:
             f"Pool {image.pool} is erasure coded: give it as --rbd-data-pool, with a replicated --rbd-pool",
         )
         if data_pool:
-            self._require_pool(data_pool)
+            self.require_pool(data_pool)
             setting = overwrites(pool=data_pool)
             require(
                 setting is None or setting["allow_ec_overwrites"],
@@ -246,6 +246,12 @@ class Images:
         """Their addresses, by their client IDs."""
         with self.open(image, "list the watchers of", read_only=True) as handle:
             return {watcher["id"]: watcher["addr"] for watcher in handle.watchers_list()}
+
+    def is_exported_elsewhere(self, image: Image) -> bool:
+        """By another gateway group, according to its marks."""
+        with self._header(image, "read") as header:
+            marks = parse_marks(header.get(MARKS_KEY).get(MARKS_KEY, b""))
+        return any(m.group != self._group and not m.inherited(self._cluster.fsid, image.id.id) for m in marks)
 
     def set_auto_resize(self, image: Image, enabled: bool) -> None:
         """Upstream's target reads this flag from the image."""

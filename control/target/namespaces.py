@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import errno
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from control.model.errors import require
 from control.model.records import ImageId, Namespace, Qos, SizeRefresh
 from control.model.state import Change
 from control.store.directory import ImageGone
 from control.store.kmip import KeyServers
+from control.target.attachments import Attachments
 from control.target.clients import Client, Clients
 from control.target.context import Context
 from control.target.jobs import Job
@@ -22,13 +21,6 @@ _SLOW_OPEN_SEC = 1
 
 
 @dataclass
-class _Attachment:
-    group: int
-    masked: bool
-    hosts: set[str] = field(default_factory=set)
-
-
-@dataclass
 class LiveNamespace:
     record: Namespace
     image_id: ImageId
@@ -36,13 +28,23 @@ class LiveNamespace:
     auto_resize: bool
     refresh: SizeRefresh | None
     limits: dict[str, int] = field(default_factory=dict)
-    attachment: _Attachment | None = None
     broken: bool = False
+    # The configuration has not been read since it was opened.
+    unconfirmed: bool = True
 
 
 def _identity(namespace: Namespace) -> tuple[object, ...]:
     """What cannot change without opening the image anew. Its name can."""
     return namespace.key, namespace.uuid, namespace.block_size, namespace.read_only, namespace.encryption
+
+
+def _is_same(wanted: Namespace | None, present: Namespace) -> bool:
+    return wanted is not None and _identity(wanted) == _identity(present)
+
+
+def _is_migrating(namespace: Namespace) -> bool:
+    """An image that was opened during its migration is opened again afterwards, to get the direct path back."""
+    return namespace.procedure is not None and namespace.procedure.step == "copying"
 
 
 class Namespaces:
@@ -53,7 +55,8 @@ class Namespaces:
         self._key_servers = key_servers
         self._open_slots = asyncio.Semaphore(_OPENS_AT_ONCE)
         self._memory_check = asyncio.Lock()
-        self._occupants: dict[str, str] = {}
+        self._attachments = Attachments(context, self.job)
+        self._deleted: set[str] = set()
         # By UUID: the open images, and since when an open has been under way.
         self.live: dict[str, LiveNamespace] = {}
         self.opening: dict[str, float] = {}
@@ -64,8 +67,10 @@ class Namespaces:
 
     def note(self, change: Change) -> None:
         """A deleted namespace is closed, even if another with its UUID is added before its job runs."""
-        for uuid in self._context.state.deleted_by(change) & self.live.keys():
+        deleted = self._context.state.deleted_by(change)
+        for uuid in deleted & self.live.keys():
             self.live[uuid].broken = True
+        self._deleted |= deleted & self._attachments.records.keys()
 
     async def reopen_broken(self) -> None:
         for info in await self._context.rpc.call("bdev_rbd_get_images", faulty=True):
@@ -80,19 +85,29 @@ class Namespaces:
     async def apply(self, uuid: str) -> None:
         while True:
             wanted, live = self._wanted(uuid), self.live.get(uuid)
-            if live and (live.broken or not wanted or _identity(wanted) != _identity(live.record)):
+            disk = self._attachments.records.get(uuid)
+            if live and (live.broken or not _is_same(wanted, live.record)):
                 await self._close(uuid, live)
-            elif wanted and not live:
+            elif not live and disk and (uuid in self._deleted or not _is_same(wanted, disk)):
+                await self._remove_disk(uuid, disk)
+            elif wanted and live and (wanted.suspended or _is_migrating(wanted) != _is_migrating(live.record)):
+                await self._close(uuid, live, keep_disk=True)
+            elif wanted and not live and not wanted.suspended:
                 await self._open(uuid, wanted)
+            elif live and live.unconfirmed:
+                # A suspension that began before the image was watched does not wait for this gateway to close it.
+                await self._context.store.fresh()
+                live.unconfirmed = False
             elif wanted and live and not self._has_its_image(live, wanted):
                 await self._check_image(live, wanted)
             else:
                 break
-        if wanted and live:
+        if wanted:
             self._context.subsystems[wanted.subsystem_nqn].members.add(self.job(uuid))
-            await self._set_size(live, wanted)
-            await self._set_qos(live, wanted)
-            await self._set_access(live.attachment or await self._attach(uuid, live, wanted), wanted)
+            if live:
+                await self._set_size(live, wanted)
+                await self._set_qos(live, wanted)
+            await self._attach(uuid, wanted)
 
     def _has_its_image(self, live: LiveNamespace, namespace: Namespace) -> bool:
         image = self._context.bindings.known(namespace)
@@ -159,41 +174,34 @@ class Namespaces:
             live.broken = True
             live.broken = await self._context.bindings.image_of(namespace) != image
 
-    async def _close(self, uuid: str, live: LiveNamespace) -> None:
+    async def _close(self, uuid: str, live: LiveNamespace, keep_disk: bool = False) -> None:
         record = live.record
         # Drained first: removing a namespace pauses its subsystem's admin queues until its I/O has ended.
         await self._serving.retract(uuid)
-        if live.attachment:
-            await self._context.rpc.call("nvmf_subsystem_remove_ns", nqn=record.subsystem_nqn, nsid=record.nsid)
-            live.attachment = None
-        if self._occupants.get(record.key) == uuid:
-            del self._occupants[record.key]
-        if subsystem := self._context.subsystems.get(record.subsystem_nqn):
-            subsystem.members.discard(self.job(uuid))
+        if not keep_disk:
+            await self._remove_disk(uuid, record)
+        elif self._attachments.bdev_of(uuid) == record.bdev_name:
+            (info,) = await self._context.rpc.call("bdev_rbd_get_images", name=record.bdev_name)
+            await self._attachments.show_stand_in(uuid, record, info["size"])
         await self._context.rpc.call("bdev_rbd_delete", name=record.bdev_name)
         live.client.images -= 1
         del self.live[uuid]
         self.subsystem_limits.review(record.subsystem_nqn)
 
-    async def _attach(self, uuid: str, live: LiveNamespace, namespace: Namespace) -> _Attachment:
-        if (occupant := self._occupants.get(namespace.key, uuid)) != uuid:
-            await self._context.jobs.wait([self.job(occupant)], _SLOW_OPEN_SEC)
-        free = self._occupants.setdefault(namespace.key, uuid) == uuid
-        require(free, f"The previous namespace {namespace.nsid} is still being removed", errno.EAGAIN)
-        await self._serving.offer(namespace)
-        await self._context.rpc.call(
-            "nvmf_subsystem_add_ns",
-            nqn=namespace.subsystem_nqn,
-            namespace={
-                "nsid": namespace.nsid,
-                "bdev_name": namespace.bdev_name,
-                "uuid": namespace.uuid,
-                "anagrpid": namespace.anagrpid,
-                "no_auto_visible": namespace.no_auto_visible,
-            },
-        )
-        live.attachment = _Attachment(namespace.anagrpid, namespace.no_auto_visible)
-        return live.attachment
+    async def _remove_disk(self, uuid: str, record: Namespace) -> None:
+        await self._attachments.remove(uuid)
+        self._deleted.discard(uuid)
+        if subsystem := self._context.subsystems.get(record.subsystem_nqn):
+            subsystem.members.discard(self.job(uuid))
+
+    async def _attach(self, uuid: str, namespace: Namespace) -> None:
+        await self._attachments.reserve(uuid, namespace)
+        if namespace.procedure and namespace.suspended:
+            await self._attachments.show_stand_in(uuid, namespace, namespace.procedure.size)
+        elif self._attachments.bdev_of(uuid) != namespace.bdev_name:
+            await self._serving.offer(namespace)
+            await self._attachments.show_image(uuid, namespace)
+        await self._attachments.set_access(uuid, namespace)
 
     async def _set_size(self, live: LiveNamespace, namespace: Namespace) -> None:
         refresh = self._context.state.scope(namespace.subsystem_nqn).get(SizeRefresh, namespace.nsid)
@@ -212,20 +220,3 @@ class Namespaces:
             burst_us = self._context.config.spdk.qos_timeslice_in_usecs
             await self._context.rpc.call("bdev_rbd_set_limits", name=namespace.bdev_name, burst_us=burst_us, **limits)
             live.limits = limits
-
-    async def _set_access(self, attachment: _Attachment, namespace: Namespace) -> None:
-        call, place = self._context.rpc.call, {"nqn": namespace.subsystem_nqn, "nsid": namespace.nsid}
-        if attachment.group != namespace.anagrpid:
-            await call("gateway_set_ana_group", anagrpid=namespace.anagrpid, **place)
-            attachment.group = namespace.anagrpid
-        if attachment.masked != namespace.no_auto_visible:
-            await call("nvmf_subsystem_set_ns_visibility", auto_visible=not namespace.no_auto_visible, **place)
-            attachment.masked, attachment.hosts = namespace.no_auto_visible, set()
-        listed = self._context.state.scope(namespace.subsystem_nqn).namespace_hosts.get(namespace.nsid, ())
-        wanted = set(listed if attachment.masked else ())
-        for host in attachment.hosts - wanted:
-            await call("nvmf_ns_remove_host", host=host, **place)
-            attachment.hosts.remove(host)
-        for host in wanted - attachment.hosts:
-            await call("nvmf_ns_add_host", host=host, **place)
-            attachment.hosts.add(host)

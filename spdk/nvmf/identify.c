@@ -1,6 +1,7 @@
 /* Corrects SPDK's identify data where it is not true of an RBD image behind a group of gateways. */
 #include "admin/answer.h"
 #include "bdev/rbd_bdev.h"
+#include "nvmf/stand_in.h"
 
 #define LARGEST_BOUNDARY_BLOCKS 32768
 
@@ -21,6 +22,7 @@ static int identify_controller(struct spdk_nvmf_request *req)
 static int identify_namespace(struct spdk_nvmf_request *req, const struct spdk_bdev *bdev, bool read_only)
 {
     struct spdk_nvme_ns_data data = {0};
+    const struct rbd_bdev *rbd = rbd_bdev_of(bdev); /* NULL for a stand-in */
     uint32_t stripe_blocks = bdev->optimal_io_boundary;
 
     spdk_nvmf_ctrlr_identify_ns(req->qpair->ctrlr, &req->cmd->nvme_cmd, &req->rsp->nvme_cpl, &data);
@@ -29,11 +31,11 @@ static int identify_namespace(struct spdk_nvmf_request *req, const struct spdk_b
     data.noiob = spdk_min(stripe_blocks, LARGEST_BOUNDARY_BLOCKS);
     data.nows = spdk_min(data.nows, stripe_blocks - 1);
     /* librbd may decrypt a hole to noise once its object exists. */
-    bool encrypted = rbd_bdev_of(bdev)->image.spec.encryption.count;
-    data.dlfeat.bits.read_value = encrypted ? SPDK_NVME_DEALLOC_NOT_REPORTED : SPDK_NVME_DEALLOC_READ_00;
+    bool zeros = rbd && !rbd->image.spec.encryption.count;
+    data.dlfeat.bits.read_value = zeros ? SPDK_NVME_DEALLOC_READ_00 : SPDK_NVME_DEALLOC_NOT_REPORTED;
     data.nsattr.cwp = read_only;
     /* SPDK has set the capacity here, or 0 on a path that is inaccessible. */
-    data.nuse -= spdk_min(data.nuse, rbd_bdev_of(bdev)->usage.unused_bytes / bdev->blocklen);
+    data.nuse -= spdk_min(data.nuse, rbd ? rbd->usage.unused_bytes / bdev->blocklen : 0);
     data.nsfeat.thin_prov = 1;
     return answer_with_data(req, &data, sizeof(data));
 }
@@ -43,7 +45,8 @@ static int identify(struct spdk_nvmf_request *req)
     const struct spdk_nvme_cmd *cmd = &req->cmd->nvme_cmd;
     struct spdk_nvmf_ns *ns = nvmf_ctrlr_get_ns(req->qpair->ctrlr, cmd->nsid);
     const struct rbd_bdev *rbd = ns ? rbd_bdev_of(ns->bdev) : NULL;
-    bool read_only = rbd && rbd->spec.read_only;
+    const struct stand_in *stand_in = ns ? stand_in_of(ns->bdev) : NULL;
+    bool read_only = rbd ? rbd->spec.read_only : stand_in && stand_in->read_only;
 
     if (req->iovcnt == 0 || req->length < SPDK_NVME_IDENTIFY_BUFLEN)
         return LEAVE_TO_SPDK;
@@ -51,9 +54,9 @@ static int identify(struct spdk_nvmf_request *req)
     case SPDK_NVME_IDENTIFY_CTRLR:
         return identify_controller(req);
     case SPDK_NVME_IDENTIFY_NS:
-        return rbd ? identify_namespace(req, ns->bdev, read_only) : LEAVE_TO_SPDK;
+        return rbd || stand_in ? identify_namespace(req, ns->bdev, read_only) : LEAVE_TO_SPDK;
     case SPDK_NVME_IDENTIFY_NS_IOCS_INDEPENDENT:
-        return rbd ? answer_independent_namespace(req, read_only) : LEAVE_TO_SPDK;
+        return rbd || stand_in ? answer_independent_namespace(req, read_only) : LEAVE_TO_SPDK;
     case SPDK_NVME_IDENTIFY_NS_IOCS:
     case SPDK_NVME_IDENTIFY_CTRLR_IOCS:
         /* SPDK would describe an image as a zoned namespace too. */

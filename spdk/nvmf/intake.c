@@ -10,6 +10,7 @@
 #include "nvmf/pacing.h"
 #include "nvmf/reservation.h"
 #include "nvmf/stale.h"
+#include "nvmf/stand_in.h"
 #include "rbd/lease.h"
 
 #define PROCEED (-1)
@@ -88,6 +89,8 @@ static int take_in(struct spdk_nvmf_request *req, struct spdk_nvmf_ns *ns)
 
     pacing_note_command(req);
     in_flight_note_intake(req);
+    if (spdk_unlikely(!rbd && stand_in_of(ns->bdev) && depends_on_reservations(req, ns)))
+        return refuse(req, SPDK_NVME_SCT_PATH, SPDK_NVME_SC_ASYMMETRIC_ACCESS_TRANSITION);
     /* The first of a fused pair does nothing until the second arrives. */
     if (!rbd || req->cmd->nvme_cmd.fuse == SPDK_NVME_CMD_FUSE_FIRST)
         return PROCEED;

@@ -10,6 +10,7 @@ from control.model.config import GatewaySection
 from control.model.errors import GatewayError, require
 from control.model.rates import check_limits, rounded_iops
 from control.model.records import ImageSpec, KmipEndpoint, Namespace, NamespaceHost, Qos, SizeRefresh
+from control.model.rules.procedures import check_deletable
 from control.model.state import Change, Scope, State
 
 MIB = 1 << 20
@@ -28,14 +29,18 @@ def check_size(size: int) -> None:
     require(size % MIB == 0, f"The image size, {size} bytes, is not a whole number of MiB")
 
 
+def check_image_names(image: ImageSpec, data_pool: str) -> None:
+    require(image.pool, "The RBD pool is missing", errno.ENODEV)
+    require(image.name, "The RBD image is missing", errno.ENODEV)
+    for text in (image.pool, data_pool, image.namespace):
+        names.check_text("The pool or RADOS namespace", text)
+    names.check_text("The image name", image.name)
+    require(not set("/@") & set(image.name), "An image name may contain neither '/' nor '@'")
+
+
 def check_request(namespace: Namespace) -> None:
     """What can be refused without looking at the state."""
-    require(namespace.rbd_pool_name, "The RBD pool is missing", errno.ENODEV)
-    require(namespace.rbd_image_name, "The RBD image is missing", errno.ENODEV)
-    for text in (namespace.rbd_pool_name, namespace.rbd_data_pool_name, namespace.rados_namespace_name):
-        names.check_text("The pool or RADOS namespace", text)
-    names.check_text("The image name", namespace.rbd_image_name)
-    require(not set("/@") & set(namespace.rbd_image_name), "An image name may contain neither '/' nor '@'")
+    check_image_names(namespace.image, namespace.rbd_data_pool_name)
     if namespace.snapshot:
         names.check_text("The snapshot", namespace.snapshot, 511)
         require(re.fullmatch("[^/@]+@[^/@]+", namespace.snapshot), f"{namespace.snapshot!r} is not IMAGE@SNAPSHOT")
@@ -132,6 +137,7 @@ def _check_masked_count(state: State, config: GatewaySection) -> None:
 def delete(state: State, nqn: str, nsid: int, confirmed: bool) -> Change:
     scope = state.existing(nqn)
     namespace = scope.namespace(nsid)
+    check_deletable(namespace)
     require(
         confirmed or not namespace.trash_image,
         f"Deleting namespace {nsid} also deletes image {namespace.image}: confirm with --i-am-sure",

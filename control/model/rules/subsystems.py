@@ -9,6 +9,7 @@ from control.model.errors import require
 from control.model.records import MAX_NSID, KmipEndpoint, Limits, Namespace, Secret, Subsystem
 from control.model.rules.listeners import check_automatic_listeners
 from control.model.rates import check_limits
+from control.model.rules.procedures import check_deletable
 from control.model.state import Change, State
 
 MAX_SERIAL_BYTES = 20
@@ -59,6 +60,7 @@ def delete(state: State, nqn: str, force: bool, confirmed: bool) -> Change:
         errno.EBUSY,
     )
     for namespace in namespaces:
+        check_deletable(namespace)
         require(
             confirmed or not namespace.trash_image,
             f"Deleting namespace {namespace.nsid} also deletes image {namespace.image}: confirm with --i-am-sure",

@@ -1,0 +1,270 @@
+"""Rollback and migration: the host keeps its disk, and no crash loses or mixes data."""
+
+import errno
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import rbd
+from support.full import full
+from support.management import stored
+from support.nvme import HOST_NQN
+from support.waiting import wait_for
+from support.writer import Writer
+
+from control.store.ceph import OmapObject
+
+FAILOVER_S = 3
+MIB = 1 << 20
+OLD, NEW, NEWEST = b"o" * MIB, b"n" * MIB, b"!" * MIB
+BLOCKS = MIB // 512
+
+
+def place(export):
+    return {"subsystem_nqn": export.nqn, "nsid": export.nsid}
+
+
+def run(gateway, action, export, *flags, **options):
+    return gateway.cli("namespace", action, "-n", export.nqn, "--nsid", export.nsid, *flags, **options)
+
+
+def reach(gateway, export, step, percent=0):
+    """The empty step is success."""
+
+    def reached():
+        now = gateway.api.get_procedure(**place(export))
+        assert not now.failure, now.failure
+        return now.step == step and now.percent >= percent
+
+    wait_for(reached, f"step {step!r}", timeout_s=150, interval_s=0.02)
+
+
+def slow_image(lab, mib, content=None, features="layering,exclusive-lock,object-map,fast-diff"):
+    """Its many objects are handled one at a time, which leaves time for a fault."""
+    lab.rbd("create", f"--size={mib}M", "--object-size=4K", f"--image-feature={features}", "slow")
+    with lab.image("slow") as image:
+        image.write(content or OLD * mib, 0)
+        image.metadata_set("conf_rbd_concurrent_management_ops", "1")
+    return "slow"
+
+
+def snapshots(lab, image):
+    return [each["name"] for each in json.loads(lab.rbd("snap", "ls", "--all", "--format=json", image))]
+
+
+def read_all(host, export, mib):
+    return b"".join(host.read(export.nsid, n * BLOCKS, BLOCKS) for n in range(mib))
+
+
+@pytest.fixture
+def pool(lab):
+    lab.ceph("osd", "pool", "create", "other", "4")
+    lab.rbd("pool", "init", "other")
+    return "other"
+
+
+def test_a_rollback_keeps_the_disk_its_mask_and_its_reservation(lab):
+    export = lab.export(8 * MIB, no_auto_visible=True, wait=False)
+    lab.gateway.api.namespace_add_host(**place(export), host_nqn=HOST_NQN)
+    host, stranger = lab.connect(export), lab.connect(export, host_nqn=f"{HOST_NQN[:-1]}f")
+    host.register(export.nsid, 7)
+    host.write(export.nsid, 0, OLD)
+    lab.rbd("snap", "create", "--no-progress", f"{export.image}@before")
+    host.write(export.nsid, 0, NEW)
+    host.write(export.nsid, 5 * BLOCKS, NEW)
+    identity, reservations = host.identify(3, export.nsid), host.reservations(export.nsid)
+
+    assert run(lab.gateway, "rollback", export, "--snapshot=absent", check=False).returncode == errno.ENOENT
+    begun = lab.gateway.api.namespace_rollback(**place(export), snapshot="before", force=True)
+    while lab.gateway.api.get_procedure(**place(export)).id == begun.id:
+        assert (host.identify(3, export.nsid), stranger.namespaces()) == (identity, [])
+
+    assert read_all(lab.multipath(export), export, 8) == OLD + bytes(7 * MIB)
+    assert host.reservations(export.nsid) == reservations
+    assert snapshots(lab, export.image) == ["before"]
+
+
+@pytest.mark.long
+def test_a_rollback_needs_force_only_while_hosts_write(lab):
+    export = lab.export(8 * MIB)
+    lab.rbd("snap", "create", "--no-progress", f"{export.image}@blank")
+    host = lab.multipath(export)
+    with Writer(host, export.nsid):
+        refused = run(lab.gateway, "rollback", export, "--snapshot=blank", check=False)
+    assert (refused.returncode, "--force" in refused.stderr) == (errno.EBUSY, True)
+    with lab.image(export.image):
+        assert run(lab.gateway, "rollback", export, "--snapshot=blank", check=False).returncode == errno.EBUSY
+    assert "Successful" in run(lab.gateway, "rollback", export, "--snapshot=blank").stdout
+    assert read_all(host, export, 8) == bytes(8 * MIB)
+
+
+def begin_slow_rollback(lab, **options):
+    image = slow_image(lab, 16, **options)
+    with lab.image(image) as handle:
+        handle.create_snap("before")
+        handle.write(NEW * 16, 0)
+    export = lab.export(image=image)
+    worker = lab.owner(export)
+    worker.api.namespace_rollback(**place(export), snapshot="before", force=True)
+    reach(worker, export, "rolling_back")
+    with lab.image(image, read_only=True) as handle:
+        first = f"{handle.block_name_prefix()}.{0:016x}"
+    wait_for(lambda: lab.ioctx.read(first, 1) == OLD[:1], "the first object to be rolled back", interval_s=0.005)
+    return export, worker
+
+
+@pytest.mark.long
+@pytest.mark.lab(gateways=2)
+def test_a_frozen_worker_is_replaced_and_cannot_undo_later_writes(lab):
+    # With no lock of RBD's own, only the fence stops the worker.
+    export, worker = begin_slow_rollback(lab, features="layering")
+    worker.pause()
+    assert NEW[:512] in lab.image_bytes(export.image), "it was frozen half-way"
+    (heir,) = (each for each in lab.gateways if each is not worker)
+    host = lab.multipath(export)
+    assert host.read(export.nsid, 15 * BLOCKS, BLOCKS) == OLD
+    reach(heir, export, "")
+    assert read_all(host, export, 16) == OLD * 16
+    for n in range(16):
+        host.write(export.nsid, n * BLOCKS, NEWEST)
+    old_target = worker.target_pid
+    worker.resume()
+    wait_for(lambda: worker.target_pid not in (None, old_target), "the worker to rejoin")
+    worker.wait_ready()
+    assert lab.image_bytes(export.image) == NEWEST * 16
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fault", ["none", "older release", "snapshot removed"])
+def test_a_lone_gateway_that_is_killed_never_serves_half_a_rollback(lab, fault):
+    export, gateway = begin_slow_rollback(lab)
+    gateway.kill()
+    assert "rolling_back" in str(stored(lab))
+    if fault == "older release":
+        gateway.start(release="46e3a42")
+        assert lab.connect(export, gateway).namespaces() == []
+    elif fault == "snapshot removed":
+        with lab.image(export.image) as image:
+            image.lock_break(rbd.RBD_LOCK_MODE_EXCLUSIVE, next(iter(image.lock_get_owners()))["owner"])
+            image.remove_snap("before")
+    gateway.start({})
+    expected = NEW if fault == "snapshot removed" else OLD
+    assert read_all(lab.multipath(export), export, 16) == expected * 16
+    wait_for(lambda: snapshots(lab, export.image) in (["before"], []), "the cleaning")
+
+
+@pytest.mark.long
+def test_a_migration_takes_snapshots_and_reservations_along_and_leaves_nothing(lab, pool):
+    export = lab.export(16 * MIB)
+    host, admin = lab.multipath(export), lab.connect(export)
+    admin.register(export.nsid, 7)
+    reservations = admin.reservations(export.nsid)
+    host.write(export.nsid, 8 * BLOCKS, OLD)
+    lab.rbd("snap", "create", "--no-progress", f"{export.image}@before")
+    host.write(export.nsid, 8 * BLOCKS, NEW)
+
+    backup = lab.export(image=f"{export.image}@before", nqn=export.nqn, read_only=True)
+    assert run(lab.gateway, "migrate", export, "-p", pool, check=False).returncode == errno.EOPNOTSUPP
+    lab.gateway.api.namespace_delete(**place(backup))
+    assert run(lab.gateway, "migrate", export, "-p", "absent", check=False).returncode == errno.ENODEV
+    lab.rbd("create", "--size=1M", f"{pool}/taken")
+    assert run(lab.gateway, "migrate", export, "-p", pool, "-i", "taken", check=False).returncode == errno.EEXIST
+
+    with Writer(host, export.nsid):
+        for destination in pool, lab.pool:
+            assert "Successful" in run(lab.gateway, "migrate", export, "-p", destination).stdout
+            (listed,) = lab.gateway.api.list_namespaces(subsystem=export.nqn).namespaces
+            assert (listed.rbd_pool_name, listed.uuid) == (destination, export.uuid)
+    assert (host.read(export.nsid, 8 * BLOCKS, BLOCKS), admin.reservations(export.nsid)) == (NEW, reservations)
+    assert snapshots(lab, export.image) == ["before"]
+    with lab.image(export.image, snapshot="before") as image:
+        assert image.read(0, 16 * MIB) == bytes(8 * MIB) + OLD + bytes(7 * MIB)
+    assert [lab.rbd("ls", pool).split(), *(lab.rbd("trash", "ls", "--all", p) for p in (pool, lab.pool))] == [
+        ["taken"],
+        "",
+        "",
+    ]
+    assert lab.gateway.api.list_data_paths().namespaces[0].direct
+
+
+@pytest.mark.long
+def test_a_migration_to_a_pool_that_does_not_answer_is_called_off(lab):
+    export = lab.export(8 * MIB)
+    lab.ceph("osd", "pool", "create", "small", "1")
+    lab.rbd("pool", "init", "small")
+    with Writer(lab.multipath(export), export.nsid) as writer:
+        with full(lab, "small"):
+            lab.gateway.api.namespace_migrate(**place(export), rbd_pool_name="small")
+            wait_for(lambda: lab.gateway.api.get_procedure(**place(export)).failure, "the failure")
+            writer.progress()
+        wait_for(lambda: lab.gateway.api.get_procedure(**place(export)).step == "failed", "the cleaning")
+    assert (lab.rbd("ls", "small"), snapshots(lab, export.image)) == ("", [])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("evidence", ["snapshot", "destination"])
+def test_a_migration_resumes_after_a_kill_while_it_is_prepared(lab, pool, evidence):
+    export = lab.export(8 * MIB)
+    host = lab.multipath(export)
+    host.write(export.nsid, 0, OLD)
+    with lab.rados.open_ioctx(pool) as other, lab.image(export.image, read_only=True) as image:
+        header = OmapObject(lab.ioctx, f"rbd_header.{image.id()}")
+        manager = int(Path(f"/proc/{lab.gateway.target_pid}/stat").read_text().split()[3])
+
+        def prepared():
+            if evidence == "snapshot":
+                return header.page("snapshot_")
+            return any(OmapObject(other, f"rbd_header.{each['id']}").get("migration") for each in rbd.RBD().list2(other))
+
+        lab.gateway.api.namespace_migrate(**place(export), rbd_pool_name=pool)
+        wait_for(prepared, evidence, interval_s=0.001)
+        os.kill(manager, signal.SIGSTOP)
+    lab.gateway.kill()
+    assert "preparing" in str(stored(lab))
+    lab.gateway.start()
+    reach(lab.gateway, export, "")
+    assert read_all(host, export, 8) == OLD + bytes(7 * MIB)
+    assert (lab.rbd("ls"), lab.rbd("ls", pool).split()) == ("", [export.image])
+
+
+@pytest.mark.long
+@pytest.mark.lab(gateways=2)
+def test_linux_verifies_its_data_through_a_migration_whose_gateway_is_killed(lab, pool, guest):
+    content = os.urandom(16 * MIB)
+    export = lab.export(image=slow_image(lab, 16, content))
+    device, worker = guest.attach(export), lab.owner(export)
+    (heir,) = (each for each in lab.gateways if each is not worker)
+    job = (
+        f"fio --name=v --filename={device} --offset=12M --size=4M --rw=randwrite --bs=16k --iodepth=4 --direct=1"
+        " --ioengine=libaio --verify=crc32c --verify_fatal=1 --verify_backlog=32 --rate_iops=40 --time_based"
+        " --runtime=1h --output-format=json --output=/tmp/fio.json"
+    )
+    guest.run(f"dmesg --clear; {job} &>/tmp/fio.log &")
+
+    def io_on(gateway):
+        def writes():
+            return sum(each["num_write_ops"] for each in gateway.spdk("bdev_get_iostat")["bdevs"])
+
+        goal = writes() + 64
+        wait_for(lambda: writes() > goal, "fio's writes", timeout_s=60, interval_s=0.3)
+
+    io_on(worker)
+    heir.api.namespace_migrate(**place(export), rbd_pool_name=pool)
+    reach(heir, export, "copying", percent=10)
+    worker.kill()
+    assert heir.api.get_procedure(**place(export)).step == "copying"
+    reach(heir, export, "")
+    io_on(heir)
+
+    report = guest.run("kill -INT $(pgrep -ox fio); while pgrep -x fio; do sleep 0.2; done; cat /tmp/fio.json").stdout
+    (result,) = json.loads(report[report.index("{") :])["jobs"]
+    longest_s = max(result[kind]["lat_ns"]["max"] for kind in ("read", "write")) / 1e9
+    print(f"The longest pause was {longest_s:.2f} s")
+    assert (result["error"], result["read"]["total_ios"] > 0) == (0, True)
+    assert longest_s < FAILOVER_S + 3
+    assert guest.device(export.uuid) == device
+    with lab.rados.open_ioctx(pool) as other, rbd.Image(other, export.image, read_only=True) as image:
+        assert image.read(0, 12 * MIB) == content[: 12 * MIB]
+    assert lab.rbd("ls") == lab.rbd("trash", "ls", "--all") == ""
