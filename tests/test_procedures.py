@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import rbd
 from support.full import full
-from support.management import stored
+from support.management import size_seen, stored
 from support.nvme import HOST_NQN
 from support.waiting import wait_for
 from support.writer import Writer
@@ -17,9 +17,24 @@ from support.writer import Writer
 from control.store.ceph import OmapObject
 
 FAILOVER_S = 3
+CHANGED_NAMESPACES_LOG = 4
 MIB = 1 << 20
 OLD, NEW, NEWEST = b"o" * MIB, b"n" * MIB, b"!" * MIB
 BLOCKS = MIB // 512
+ROLLED_BACK = OLD * 8 + bytes(8 * MIB)
+
+
+class Data:
+    """Compares like bytes, and spares pytest a diff of megabytes."""
+
+    def __init__(self, content):
+        self.content = content
+
+    def __eq__(self, other):
+        return self.content == other
+
+    def __repr__(self):
+        return f"<its MiBs begin with {self.content[::MIB]}>"
 
 
 def place(export):
@@ -41,11 +56,11 @@ def reach(gateway, export, step, percent=0):
     wait_for(reached, f"step {step!r}", timeout_s=150, interval_s=0.02)
 
 
-def slow_image(lab, mib, content=None, features="layering,exclusive-lock,object-map,fast-diff"):
+def slow_image(lab, mib, content, features="layering,exclusive-lock,object-map,fast-diff"):
     """Its many objects are handled one at a time, which leaves time for a fault."""
     lab.rbd("create", f"--size={mib}M", "--object-size=4K", f"--image-feature={features}", "slow")
     with lab.image("slow") as image:
-        image.write(content or OLD * mib, 0)
+        image.write(content, 0)
         image.metadata_set("conf_rbd_concurrent_management_ops", "1")
     return "slow"
 
@@ -55,7 +70,7 @@ def snapshots(lab, image):
 
 
 def read_all(host, export, mib):
-    return b"".join(host.read(export.nsid, n * BLOCKS, BLOCKS) for n in range(mib))
+    return Data(b"".join(host.read(export.nsid, n * BLOCKS, BLOCKS) for n in range(mib)))
 
 
 @pytest.fixture
@@ -90,6 +105,8 @@ def test_a_rollback_keeps_the_disk_its_mask_and_its_reservation(lab):
 def test_a_rollback_needs_force_only_while_hosts_write(lab):
     export = lab.export(8 * MIB)
     lab.rbd("snap", "create", "--no-progress", f"{export.image}@blank")
+    lab.gateway.cli("namespace", "resize", "-n", export.nqn, "--nsid", export.nsid, "--size=12M")
+    watcher = lab.connect(export)
     host = lab.multipath(export)
     with Writer(host, export.nsid):
         refused = run(lab.gateway, "rollback", export, "--snapshot=blank", check=False)
@@ -98,10 +115,12 @@ def test_a_rollback_needs_force_only_while_hosts_write(lab):
         assert run(lab.gateway, "rollback", export, "--snapshot=blank", check=False).returncode == errno.EBUSY
     assert "Successful" in run(lab.gateway, "rollback", export, "--snapshot=blank").stdout
     assert read_all(host, export, 8) == bytes(8 * MIB)
+    watcher.wait_for_event(CHANGED_NAMESPACES_LOG)
+    assert size_seen(watcher, export.nsid) == 8 * MIB
 
 
 def begin_slow_rollback(lab, **options):
-    image = slow_image(lab, 16, **options)
+    image = slow_image(lab, 16, OLD * 8, **options)
     with lab.image(image) as handle:
         handle.create_snap("before")
         handle.write(NEW * 16, 0)
@@ -124,16 +143,16 @@ def test_a_frozen_worker_is_replaced_and_cannot_undo_later_writes(lab):
     assert NEW[:512] in lab.image_bytes(export.image), "it was frozen half-way"
     (heir,) = (each for each in lab.gateways if each is not worker)
     host = lab.multipath(export)
-    assert host.read(export.nsid, 15 * BLOCKS, BLOCKS) == OLD
+    assert host.read(export.nsid, 7 * BLOCKS, BLOCKS) == OLD
     reach(heir, export, "")
-    assert read_all(host, export, 16) == OLD * 16
+    assert read_all(host, export, 16) == ROLLED_BACK
     for n in range(16):
         host.write(export.nsid, n * BLOCKS, NEWEST)
     old_target = worker.target_pid
     worker.resume()
     wait_for(lambda: worker.target_pid not in (None, old_target), "the worker to rejoin")
     worker.wait_ready()
-    assert lab.image_bytes(export.image) == NEWEST * 16
+    assert Data(lab.image_bytes(export.image)) == NEWEST * 16
 
 
 @pytest.mark.long
@@ -150,8 +169,8 @@ def test_a_lone_gateway_that_is_killed_never_serves_half_a_rollback(lab, fault):
             image.lock_break(rbd.RBD_LOCK_MODE_EXCLUSIVE, next(iter(image.lock_get_owners()))["owner"])
             image.remove_snap("before")
     gateway.start({})
-    expected = NEW if fault == "snapshot removed" else OLD
-    assert read_all(lab.multipath(export), export, 16) == expected * 16
+    expected = NEW * 16 if fault == "snapshot removed" else ROLLED_BACK
+    assert read_all(lab.multipath(export), export, 16) == expected
     wait_for(lambda: snapshots(lab, export.image) in (["before"], []), "the cleaning")
 
 
@@ -180,13 +199,79 @@ def test_a_migration_takes_snapshots_and_reservations_along_and_leaves_nothing(l
     assert (host.read(export.nsid, 8 * BLOCKS, BLOCKS), admin.reservations(export.nsid)) == (NEW, reservations)
     assert snapshots(lab, export.image) == ["before"]
     with lab.image(export.image, snapshot="before") as image:
-        assert image.read(0, 16 * MIB) == bytes(8 * MIB) + OLD + bytes(7 * MIB)
+        assert not image.is_protected_snap("before")
+        assert Data(image.read(0, 16 * MIB)) == bytes(8 * MIB) + OLD + bytes(7 * MIB)
     assert [lab.rbd("ls", pool).split(), *(lab.rbd("trash", "ls", "--all", p) for p in (pool, lab.pool))] == [
         ["taken"],
         "",
         "",
     ]
     assert lab.gateway.api.list_data_paths().namespaces[0].direct
+
+
+@pytest.mark.long
+def test_a_read_during_a_migration_never_gets_a_snapshots_data(lab, pool):
+    image = slow_image(lab, 4, OLD * 4)
+    with lab.image(image) as handle:
+        for name in "abc":
+            handle.create_snap(name)
+            handle.write((NEWEST if name == "c" else NEW) * 4, 0)
+    export = lab.export(image=image)
+    host = lab.multipath(export)
+    lab.gateway.api.namespace_migrate(**place(export), rbd_pool_name=pool)
+    reach(lab.gateway, export, "copying")
+    with lab.rados.open_ioctx(pool) as other, rbd.Image(other, image) as handle, pytest.raises(rbd.ImageBusy):
+        handle.remove_snap("b")
+    assert host.read(export.nsid, 0, 1) == NEWEST[:512]
+    assert lab.connect(export).compare_and_write(export.nsid, 4 * BLOCKS - 1, NEWEST[:512], NEWEST[:512]) == (0, 0)
+    assert lab.gateway.api.get_procedure(**place(export)).step == "copying"
+    while lab.gateway.api.get_procedure(**place(export)).step == "copying":
+        assert set(read_all(host, export, 4).content) == set(b"!")
+    reach(lab.gateway, export, "")
+    with lab.rados.open_ioctx(pool) as other, rbd.Image(other, image, snapshot="a") as handle:
+        assert Data(handle.read(0, 4 * MIB)) == OLD * 4
+
+
+@pytest.mark.long
+def test_a_clone_is_migrated_to_a_name_that_it_once_had(lab):
+    lab.rbd("create", "--size=8M", "golden")
+    with lab.image("golden") as image:
+        image.write(OLD * 8, 0)
+        image.create_snap("base")
+    rbd.RBD().clone(lab.ioctx, "golden", "base", lab.ioctx, "disk", clone_format=2)
+    export = lab.export(image="disk")
+    host = lab.multipath(export)
+    host.write(export.nsid, 5 * BLOCKS, NEW)
+    lab.rbd("rename", "disk", "aside")
+    wait_for(lambda: "aside" in str(stored(lab)), "the record to follow")
+    assert "Successful" in run(lab.gateway, "migrate", export, "-p", lab.pool, "-i", "disk").stdout
+    host.write(export.nsid, 0, NEWEST)
+    expected = NEWEST + OLD * 4 + NEW + OLD * 2
+    assert (read_all(host, export, 8), Data(lab.image_bytes("disk"))) == (expected, expected)
+    assert (lab.rbd("ls").split(), lab.rbd("trash", "ls", "--all")) == (["disk", "golden"], "")
+
+
+@pytest.mark.long
+@pytest.mark.lab(config={"kmip.cert_dir": "/lab/shared/{server_name}"})
+def test_an_encrypted_image_is_migrated(lab, pool, key_server):
+    nqn = lab.subsystem()
+    lab.gateway.cli("subsystem", "add_kmip_server_endpoint", "-n", nqn, "-s", "keys", "-a", key_server.address)
+    lab.rbd("create", "--size=12M", "--object-size=8K", "secret")
+    with lab.image("secret") as image:
+        image.encryption_format(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "word")
+        image.write(OLD * 6, 0)
+        image.metadata_set("conf_rbd_concurrent_management_ops", "1")
+    export = lab.export(image="secret", nqn=nqn, encryption_entries=[{"format": "luks1", "key_id": key_server.store("word")}])
+    host = lab.multipath(export)
+    lab.gateway.api.namespace_migrate(**place(export), rbd_pool_name=pool)
+    reach(lab.gateway, export, "copying")
+    host.write(export.nsid, 5 * BLOCKS + 1, NEW)
+    expected = OLD * 5 + OLD[:512] + NEW[512:]
+    assert read_all(host, export, 6) == expected
+    reach(lab.gateway, export, "")
+    assert read_all(host, export, 6) == expected
+    with lab.rados.open_ioctx(pool) as other, rbd.Image(other, "secret") as image:
+        assert OLD[:64] not in image.read(0, image.size())
 
 
 @pytest.mark.long
@@ -197,6 +282,7 @@ def test_a_migration_to_a_pool_that_does_not_answer_is_called_off(lab):
     with Writer(lab.multipath(export), export.nsid) as writer:
         with full(lab, "small"):
             lab.gateway.api.namespace_migrate(**place(export), rbd_pool_name="small")
+            assert "migration has its image closed" in str(lab.gateway.api.get_status())
             wait_for(lambda: lab.gateway.api.get_procedure(**place(export)).failure, "the failure")
             writer.progress()
         wait_for(lambda: lab.gateway.api.get_procedure(**place(export)).step == "failed", "the cleaning")
@@ -266,5 +352,5 @@ def test_linux_verifies_its_data_through_a_migration_whose_gateway_is_killed(lab
     assert longest_s < FAILOVER_S + 3
     assert guest.device(export.uuid) == device
     with lab.rados.open_ioctx(pool) as other, rbd.Image(other, export.image, read_only=True) as image:
-        assert image.read(0, 12 * MIB) == content[: 12 * MIB]
+        assert Data(image.read(0, 12 * MIB)) == content[: 12 * MIB]
     assert lab.rbd("ls") == lab.rbd("trash", "ls", "--all") == ""

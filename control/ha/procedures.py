@@ -88,6 +88,7 @@ class _Worker:
         self._node, self._threads, self._incarnation = node, threads, incarnation
         self._namespace, self._uuid = namespace, namespace.uuid.lower()
         self._procedure = namespace.procedure
+        self._may_be_half_rolled_back = self._procedure.step == "rolling_back"
 
     async def run(self) -> None:
         try:
@@ -216,6 +217,9 @@ class _Worker:
             await self._advance(step="rolling_back")
 
     async def _roll_back(self, steps: Steps) -> None:
+        if self._may_be_half_rolled_back:
+            await self._threads(steps.rebuild_object_map, self._procedure.image)
+        self._may_be_half_rolled_back = True
         if await self._threads(steps.roll_back, self._procedure):
             await self._advance(step="cleaning", error="")
         else:
@@ -229,6 +233,9 @@ class _Worker:
             percent = max(percent, 100 * done // max(total, 1))
             return 0
 
+        # Stores the new binding, which the record stops vouching for when the procedure ends.
+        if namespace := self._node.store.state.by_uuid.get(self._uuid):
+            await self._node.bindings.look_up(namespace)
         await self._threads(steps.retire_source, self._procedure, self._namespace.uuid)
         copying = asyncio.create_task(self._threads(steps.copy, self._procedure.new_image, on_progress))
         try:

@@ -205,6 +205,11 @@ class Namespace(NamespacePart, frozen=True):
         return self.procedure is not None and self.procedure.step in ("preparing", "rolling_back")
 
     @property
+    def moved_to(self) -> ImageId | None:
+        """Its image, from the instant at which a migration makes that the disk until it has cleaned up."""
+        return procedure.destination_id if (procedure := self.under_way) else None
+
+    @property
     def shown_image_name(self) -> str:
         return self.snapshot or self.rbd_image_name
 

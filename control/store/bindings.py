@@ -41,6 +41,10 @@ class Binding(msgspec.Struct, frozen=True):
     proven: bool
     data_pool_id: int | None = None
 
+    def fits(self, namespace: Namespace) -> bool:
+        # A migration's new image may get a name that the old one once had.
+        return namespace.image in self.names and namespace.moved_to in (None, self.image_id)
+
 
 @dataclass
 class Bound:
@@ -79,7 +83,7 @@ class Bindings:
     def known(self, namespace: Namespace) -> Image | None:
         """What the last look-up gave, without asking Ceph."""
         bound = self._known.get(namespace.uuid.lower())
-        return bound.image if bound and namespace.image in bound.binding.names else None
+        return bound.image if bound and bound.binding.fits(namespace) else None
 
     def with_present_names(self, namespace: Namespace) -> Namespace:
         """The record as it should read, which it may not yet."""
@@ -160,8 +164,11 @@ class Bindings:
     async def _choose(
         self, namespace: Namespace, stored: Binding | None, named: Image | None, origin: Provenance
     ) -> Binding:
-        if stored and namespace.image not in stored.names:
+        if stored and not stored.fits(namespace):
             stored = None
+        if moved_to := namespace.moved_to:
+            provenance = await self._threads(self._images.provenance, moved_to)
+            return stored or Binding(moved_to, (namespace.image,), True, provenance.data_pool_id)
         if named and namespace.uuid.lower() in origin.own:
             if stored and stored.image_id != named.id:
                 await self._require_ended(namespace, stored)

@@ -20,8 +20,7 @@ from control.store.images import Images
 from control.store.snapshots import user_snapshots
 
 _CARRIED_FEATURES = (
-    rbd.RBD_FEATURE_LAYERING
-    | rbd.RBD_FEATURE_STRIPINGV2
+    rbd.RBD_FEATURE_STRIPINGV2
     | rbd.RBD_FEATURE_EXCLUSIVE_LOCK
     | rbd.RBD_FEATURE_OBJECT_MAP
     | rbd.RBD_FEATURE_FAST_DIFF
@@ -47,9 +46,15 @@ def check_migration(images: Images, image: Image, namespace: Namespace, destinat
             "has clones, or an exported snapshot": list(handle.list_descendants()),
             "has snapshots that Ceph keeps for itself": len(user_snapshots(handle)) != len(list(handle.list_snaps())),
             "is an encrypted clone": namespace.encryption and handle.overlap(),
+            # The target could not make its reads wait for an object's last snapshot: see spdk/bdev/copy_up.h.
+            "is encrypted and has snapshots": namespace.encryption and user_snapshots(handle),
         }
     for obstacle, present in obstacles.items():
         require(not present, f"Image {image} {obstacle}, so it cannot be migrated live", errno.EOPNOTSUPP)
+
+
+def _unprotected_snapshots(handle: rbd.Image) -> set[str]:
+    return {name for name in user_snapshots(handle) if not handle.is_protected_snap(name)}
 
 
 class Steps:
@@ -72,7 +77,13 @@ class Steps:
     def drop_snapshot(self, procedure: Procedure, image: Image) -> None:
         with self._open(image, "remove a snapshot of") as handle:
             if procedure.own_snapshot in user_snapshots(handle):
-                handle.remove_snap(procedure.own_snapshot)
+                handle.remove_snap2(procedure.own_snapshot, rbd.RBD_SNAP_REMOVE_UNPROTECT)
+
+    def rebuild_object_map(self, image: Image) -> None:
+        """A rollback takes over the snapshot's map first. A second one would skip the objects that only the head has."""
+        with self._open(image, "rebuild the object map of") as handle:
+            if handle.features() & rbd.RBD_FEATURE_OBJECT_MAP:
+                handle.rebuild_object_map()
 
     def roll_back(self, procedure: Procedure) -> bool:
         """False if the snapshot has been removed, and the image is again as it was at the start."""
@@ -91,7 +102,9 @@ class Steps:
         source = procedure.image
         self.discard_destination(procedure, spec)
         with self._open(source, "inspect", read_only=True) as handle:
-            layout = {"features": handle.features() & _CARRIED_FEATURES, "order": handle.stat()["order"]}
+            # Only with layering can a snapshot be protected.
+            features = handle.features() & _CARRIED_FEATURES | rbd.RBD_FEATURE_LAYERING
+            layout = {"features": features, "order": handle.stat()["order"]}
             layout |= {"stripe_unit": handle.stripe_unit(), "stripe_count": handle.stripe_count()}
             snapshot_id = user_snapshots(handle)[procedure.own_snapshot]
         origin = {"type": "native", "pool_id": source.id.pool_id, "pool_namespace": source.id.namespace}
@@ -101,7 +114,12 @@ class Steps:
         with self._directory.pool(self._images.require_pool(spec.pool), spec.namespace, f"create {spec}") as ioctx:
             data_pool = procedure.data_pool or None
             rbd.RBD().migration_prepare_import(json.dumps(origin), ioctx, spec.name, data_pool=data_pool, **layout)
-        return self._images.named(spec)
+        destination = self._images.named(spec)
+        # If one were removed before the copy is whole, librbd would abort every program that copies an object.
+        with self._open(destination, "protect the snapshots of") as handle:
+            for name in _unprotected_snapshots(handle):
+                handle.protect_snap(name)
+        return destination
 
     def discard_destination(self, procedure: Procedure, spec: ImageSpec) -> None:
         """Only before it has become the disk."""
@@ -147,11 +165,21 @@ class Steps:
             if error.code != errno.ENOENT:
                 raise
         else:
+            self._restore_protection(source, destination)
             if not (source.in_trash and self._purge_snapshots(source)):
                 return False
         with self._pool(procedure.image, "remove") as ioctx:
             rbd.RBD().trash_remove(ioctx, procedure.image.id.id, force=True)
         return True
+
+    def _restore_protection(self, source: Image, destination: Image) -> None:
+        with self._open(source, "list the snapshots of", read_only=True) as handle:
+            names = _unprotected_snapshots(handle)
+        with self._open(destination, "unprotect the snapshots of") as handle:
+            for name in (names & user_snapshots(handle).keys()) - _unprotected_snapshots(handle):
+                # Unless it has been cloned meanwhile.
+                with contextlib.suppress(rbd.ImageBusy):
+                    handle.unprotect_snap(name)
 
     def _purge_snapshots(self, image: Image) -> bool:
         with self._open(image, "remove the snapshots of") as handle:

@@ -47,18 +47,28 @@ uint64_t copy_up_bytes(const struct rbd_bdev *rbd, const struct rbd_request *req
     return objects * rbd->copy_ups.object_bytes;
 }
 
-uint64_t copy_up_next(const struct rbd_bdev *rbd, const struct rbd_request *request)
+static uint64_t first_to_copy_up(const struct rbd_bdev *rbd, uint64_t offset, uint64_t length)
 {
     uint64_t unit = rbd->image.stripe_unit;
 
-    /* Any clone may have a snapshot by then. A zeroing creates no object, and a compare-and-write waits anyway. */
-    if (spdk_likely(!rbd->image.is_clone) || !rbd->image.full_try ||
-        (request->operation != RBD_WRITE && request->operation != RBD_COPY))
-        return NO_COPY_UP;
-    for (uint64_t stripe = request->offset / unit; stripe * unit < request->offset + request->length; stripe++) {
+    for (uint64_t stripe = offset / unit; stripe * unit < offset + length; stripe++) {
         if (may_need_copy_up(rbd, stripe))
-            return spdk_max(stripe * unit, request->offset);
+            return spdk_max(stripe * unit, offset);
     }
+    return NO_COPY_UP;
+}
+
+uint64_t copy_up_next(const struct rbd_bdev *rbd, const struct rbd_request *request)
+{
+    if (spdk_likely(!rbd->image.is_clone))
+        return NO_COPY_UP;
+    if (rbd->image.migrates_snapshots && request->operation == RBD_COPY)
+        return first_to_copy_up(rbd, request->source_offset, request->length);
+    if (rbd->image.migrates_snapshots && !rbd_changes_data(request->operation))
+        return first_to_copy_up(rbd, request->offset, request->length);
+    /* Any clone may have a snapshot by then. A zeroing creates no object, and a compare-and-write waits anyway. */
+    if (rbd->image.full_try && (request->operation == RBD_WRITE || request->operation == RBD_COPY))
+        return first_to_copy_up(rbd, request->offset, request->length);
     return NO_COPY_UP;
 }
 

@@ -67,7 +67,7 @@ static uint64_t estimate_bytes(const struct rbd_bdev *rbd, const struct rbd_requ
         data = request->length + (rbd->image.is_clone ? rbd->copy_ups.object_bytes : 0);
         return spdk_min(data, SPARING_PIECE_BYTES) * ENCRYPTED_COPIES + SPARING_THREAD_BYTES;
     }
-    if (spdk_unlikely(rbd->image.is_clone) && rbd_changes_data(request->operation))
+    if (spdk_unlikely(rbd->image.is_clone) && (rbd_changes_data(request->operation) || rbd->image.migrates_snapshots))
         data += copy_up_bytes(rbd, request);
     return data * copies(rbd) + (last - first + 1) * OBJECT_REQUEST_BYTES;
 }

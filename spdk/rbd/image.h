@@ -43,6 +43,7 @@ struct rbd_image {
     uint64_t stripe_unit, update_watch;
     bool cache_forced;                    /* by the pool's or the image's metadata, which beat the client's options */
     bool is_clone;                        /* or was, when it was opened */
+    bool migrates_snapshots;              /* likewise: see bdev/copy_up.h */
     const struct ceph_fullness *fullness; /* of its data pool; NULL if that cannot be known */
     struct header_watch *watch;
     struct presence *presence;

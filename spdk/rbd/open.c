@@ -55,6 +55,18 @@ static int check_caches(struct rbd_image *image, struct job *job)
     return 0;
 }
 
+/* Besides the one that every import has. */
+static bool migrates_snapshots(rbd_image_t handle)
+{
+    rbd_snap_info_t end;
+    int entries = 1; /* becomes their number, plus one for the list's end */
+    uint64_t features;
+
+    if (rbd_get_features(handle, &features) == 0 && !(features & RBD_FEATURE_MIGRATING))
+        return false;
+    return rbd_snap_list(handle, &end, &entries) < 0 && entries != 2;
+}
+
 static int read_layout(struct rbd_image *image)
 {
     uint64_t overlap;
@@ -66,6 +78,7 @@ static int read_layout(struct rbd_image *image)
         (rc = rbd_get_overlap(image->handle, &overlap)) < 0)
         return rc;
     image->is_clone = overlap > 0;
+    image->migrates_snapshots = image->is_clone && migrates_snapshots(image->handle);
     if (old_format)
         snprintf(image->header_object, sizeof(image->header_object), "%s.rbd", image->spec.rbd_name);
     else if ((rc = rbd_get_id(image->handle, image->id, sizeof(image->id))) == 0)
