@@ -53,7 +53,7 @@ def reach(gateway, export, step, percent=0):
         assert not now.failure, now.failure
         return now.step == step and now.percent >= percent
 
-    wait_for(reached, f"step {step!r}", timeout_s=150, interval_s=0.02)
+    wait_for(reached, f"step {step!r}", timeout_s=90, interval_s=0.02)
 
 
 def slow_image(lab, mib, content, features="layering,exclusive-lock,object-map,fast-diff"):
@@ -183,6 +183,8 @@ def test_a_migration_takes_snapshots_and_reservations_along_and_leaves_nothing(l
     host.write(export.nsid, 8 * BLOCKS, OLD)
     lab.rbd("snap", "create", "--no-progress", f"{export.image}@before")
     host.write(export.nsid, 8 * BLOCKS, NEW)
+    lab.rbd("snap", "create", "--no-progress", f"{export.image}@kept")
+    lab.rbd("snap", "protect", f"{export.image}@kept")
 
     backup = lab.export(image=f"{export.image}@before", nqn=export.nqn, read_only=True)
     assert run(lab.gateway, "migrate", export, "-p", pool, check=False).returncode == errno.EOPNOTSUPP
@@ -197,9 +199,9 @@ def test_a_migration_takes_snapshots_and_reservations_along_and_leaves_nothing(l
             (listed,) = lab.gateway.api.list_namespaces(subsystem=export.nqn).namespaces
             assert (listed.rbd_pool_name, listed.uuid) == (destination, export.uuid)
     assert (host.read(export.nsid, 8 * BLOCKS, BLOCKS), admin.reservations(export.nsid)) == (NEW, reservations)
-    assert snapshots(lab, export.image) == ["before"]
+    assert snapshots(lab, export.image) == ["before", "kept"]
     with lab.image(export.image, snapshot="before") as image:
-        assert not image.is_protected_snap("before")
+        assert (image.is_protected_snap("before"), image.is_protected_snap("kept")) == (False, True)
         assert Data(image.read(0, 16 * MIB)) == bytes(8 * MIB) + OLD + bytes(7 * MIB)
     assert [lab.rbd("ls", pool).split(), *(lab.rbd("trash", "ls", "--all", p) for p in (pool, lab.pool))] == [
         ["taken"],

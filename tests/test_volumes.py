@@ -47,6 +47,14 @@ def test_a_snapshot_is_exported_read_only_and_outlives_its_name(lab):
     assert rbd.RBD().list(lab.ioctx) == [export.image]
 
 
+@pytest.mark.long
+def test_a_deletion_that_leaves_its_image_does_not_claim_success(lab):
+    export = lab.export(trash_image=True)
+    lab.rbd("snap", "create", "--no-progress", f"{export.image}@keep")
+    shown = lab.gateway.cli("namespace", "del", "-n", export.nqn, "--nsid", export.nsid, "--i-am-sure").stdout
+    assert ("Incomplete" in shown, "Successful" in shown, lab.rbd("ls").split()) == (True, False, [export.image])
+
+
 def seconds_to_read(*shares):
     """Each share is a host, an NSID and a number of reads, which are all sent at once."""
     began = time.monotonic()

@@ -7,7 +7,7 @@ commit of the namespace's record decides which of the two images is the disk.
 import contextlib
 import errno
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import rbd
@@ -17,7 +17,7 @@ from control.model.records import Image, ImageSpec, Namespace, Procedure
 from control.store.ceph import OmapObject
 from control.store.directory import Directory, ImageGone
 from control.store.images import Images
-from control.store.snapshots import user_snapshots
+from control.store.snapshots import Protection, set_protection, user_snapshots
 
 _CARRIED_FEATURES = (
     rbd.RBD_FEATURE_STRIPINGV2
@@ -26,6 +26,8 @@ _CARRIED_FEATURES = (
     | rbd.RBD_FEATURE_FAST_DIFF
     | rbd.RBD_FEATURE_DEEP_FLATTEN
 )
+# Of a header's keys, before a snapshot's ID.
+_SNAPSHOT_PREFIX = "snapshot_"
 # So that no purge of the trash takes the source while it is being read.
 _DEFERMENT_SEC = 10 * 365 * 86400
 
@@ -75,9 +77,20 @@ class Steps:
                 handle.create_snap(procedure.own_snapshot)
 
     def drop_snapshot(self, procedure: Procedure, image: Image) -> None:
+        self._unprotect(image, {procedure.own_snapshot})
         with self._open(image, "remove a snapshot of") as handle:
             if procedure.own_snapshot in user_snapshots(handle):
-                handle.remove_snap2(procedure.own_snapshot, rbd.RBD_SNAP_REMOVE_UNPROTECT)
+                handle.remove_snap(procedure.own_snapshot)
+
+    def _unprotect(self, image: Image, names: Collection[str]) -> None:
+        """Those that have no clone."""
+        with self._open(image, "unprotect", read_only=True) as handle, self._pool(image, "unprotect") as ioctx:
+            for name, snapshot_id in user_snapshots(handle).items():
+                if name in names and handle.is_protected_snap(name):
+                    set_protection(ioctx, image, snapshot_id, Protection.ENDING)
+                    handle.set_snap(name)
+                    cloned = list(handle.list_children2())
+                    set_protection(ioctx, image, snapshot_id, Protection.ON if cloned else Protection.OFF)
 
     def rebuild_object_map(self, image: Image) -> None:
         """A rollback takes over the snapshot's map first. A second one would skip the objects that only the head has."""
@@ -125,6 +138,8 @@ class Steps:
         """Only before it has become the disk."""
         if (image := self._directory.find(spec)) and procedure.id.encode() in self._migration_header(image):
             with self._pool(image, "discard") as ioctx:
+                for key in OmapObject(ioctx, f"rbd_header.{image.id.id}").all(_SNAPSHOT_PREFIX):
+                    set_protection(ioctx, image, int(key.removeprefix(_SNAPSHOT_PREFIX), 16), Protection.OFF)
                 rbd.RBD().migration_abort(ioctx, spec.name)
 
     def _migration_header(self, image: Image) -> bytes:
@@ -175,16 +190,15 @@ class Steps:
     def _restore_protection(self, source: Image, destination: Image) -> None:
         with self._open(source, "list the snapshots of", read_only=True) as handle:
             names = _unprotected_snapshots(handle)
-        with self._open(destination, "unprotect the snapshots of") as handle:
-            for name in (names & user_snapshots(handle).keys()) - _unprotected_snapshots(handle):
-                # Unless it has been cloned meanwhile.
-                with contextlib.suppress(rbd.ImageBusy):
-                    handle.unprotect_snap(name)
+        self._unprotect(destination, names)
 
     def _purge_snapshots(self, image: Image) -> bool:
-        with self._open(image, "remove the snapshots of") as handle:
+        with self._open(image, "list the clones of", read_only=True) as handle:
             if list(handle.list_descendants()):
                 return False
+            names = user_snapshots(handle)
+        self._unprotect(image, names)
+        with self._open(image, "remove the snapshots of") as handle:
             for name in user_snapshots(handle):
-                handle.remove_snap2(name, rbd.RBD_SNAP_REMOVE_UNPROTECT)
+                handle.remove_snap(name)
         return True

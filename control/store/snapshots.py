@@ -1,7 +1,12 @@
-"""Exporting a snapshot. What hosts read is a clone of it, so its data stays even if somebody removes the snapshot."""
+"""Images' snapshots. One is exported as a clone of it, so its data stays even if somebody removes the snapshot."""
 
+import contextlib
+import enum
 import errno
+import struct
+from typing import Any
 
+import rados
 import rbd
 
 from control.model.errors import require
@@ -10,6 +15,22 @@ from control.store.images import Images
 
 # Not the parent's, which may include a journal that would have the clone mirrored.
 _FEATURES = rbd.RBD_FEATURE_LAYERING | rbd.RBD_FEATURE_EXCLUSIVE_LOCK | rbd.RBD_FEATURE_OBJECT_MAP
+# librbd's notice that a header has changed: version, oldest compatible version, length and operation.
+_HEADER_UPDATE = struct.pack("<BBII", 1, 1, 4, 3).decode()
+
+
+class Protection(enum.IntEnum):
+    OFF = 0
+    ENDING = 1
+    ON = 2
+
+
+def set_protection(ioctx: Any, image: Image, snapshot_id: int, protection: Protection) -> None:
+    """To unprotect a snapshot, librbd would wait for an OSD map on the one thread that could deliver it."""
+    header = f"rbd_header.{image.id.id}"
+    ioctx.execute(header, "rbd", "set_protection_status", struct.pack("<QB", snapshot_id, protection))
+    with contextlib.suppress(rados.TimedOut):
+        ioctx.notify(header, _HEADER_UPDATE)
 
 
 def user_snapshots(handle: rbd.Image) -> dict[str, int]:
