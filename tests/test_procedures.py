@@ -263,7 +263,9 @@ def test_an_encrypted_image_is_migrated(lab, pool, key_server):
         image.encryption_format(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "word")
         image.write(OLD * 6, 0)
         image.metadata_set("conf_rbd_concurrent_management_ops", "1")
-    export = lab.export(image="secret", nqn=nqn, encryption_entries=[{"format": "luks1", "key_id": key_server.store("word")}])
+    export = lab.export(
+        image="secret", nqn=nqn, encryption_entries=[{"format": "luks1", "key_id": key_server.store("word")}]
+    )
     host = lab.multipath(export)
     lab.gateway.api.namespace_migrate(**place(export), rbd_pool_name=pool)
     reach(lab.gateway, export, "copying")
@@ -304,7 +306,9 @@ def test_a_migration_resumes_after_a_kill_while_it_is_prepared(lab, pool, eviden
         def prepared():
             if evidence == "snapshot":
                 return header.page("snapshot_")
-            return any(OmapObject(other, f"rbd_header.{each['id']}").get("migration") for each in rbd.RBD().list2(other))
+            return any(
+                OmapObject(other, f"rbd_header.{each['id']}").get("migration") for each in rbd.RBD().list2(other)
+            )
 
         lab.gateway.api.namespace_migrate(**place(export), rbd_pool_name=pool)
         wait_for(prepared, evidence, interval_s=0.001)

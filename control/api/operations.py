@@ -13,15 +13,15 @@ from control.api.listeners import address_family
 from control.api.namespaces import image_facts, select, with_present_names
 from control.api.proto import operations_pb2 as pb
 from control.api.proto.gateway_pb2 import req_status
-from control.ha import gaps, health, membership
 from control.api.volumes import describe_limits
-from control.model.records import OWN_FIELDS
+from control.ha import gaps, health, membership
 from control.ha.node import Node
 from control.ha.placement import Placement, place
 from control.ha.postponed import without_called_off_moves
 from control.ha.reporter import SURVEY_SEC
 from control.model.errors import GatewayError, require
 from control.model.records import (
+    OWN_FIELDS,
     Host,
     KmipEndpoint,
     Listener,

@@ -43,7 +43,7 @@ async def _sole_image(node: Node, namespace: Namespace) -> Image:
 
 
 async def _begin(node: Node, namespace: Namespace, **fields: Any) -> pb.procedure_status:
-    size = (await image_facts(node, [namespace])).get(namespace.bdev_name, {}).get("size")
+    size = (await image_facts(node, [namespace])).get(namespace.bdev_name, {}).get("size", 0)
     require(size, f"Namespace {namespace.nsid} is not open on this gateway: see `nvmeof-cli status`", errno.EAGAIN)
     procedure = Procedure(secrets.token_hex(8), size=size, **fields)
     await node.store.commit(lambda state: rules.begin(state, namespace, procedure))

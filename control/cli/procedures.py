@@ -19,7 +19,9 @@ GOES_ON = "The gateways carry on. Repeat the command to watch."
 def rollback(client: Client, out: Output, args: Namespace) -> int:
     place = {"subsystem_nqn": args.subsystem, "nsid": args.nsid}
     begun = client.call("namespace_rollback", snapshot=args.snapshot, force=args.force, **place)
-    return _watch(client, out, place, begun, f"Rolling namespace {args.nsid} in {args.subsystem} back to {args.snapshot}")
+    return _watch(
+        client, out, place, begun, f"Rolling namespace {args.nsid} in {args.subsystem} back to {args.snapshot}"
+    )
 
 
 def migrate(client: Client, out: Output, args: Namespace) -> int:
@@ -49,7 +51,9 @@ def _await_end(client: Client, out: Output, place: dict[str, Any], begun: Any) -
     latest, answered = begun, time.monotonic()
     with progress_bar() as show:
         while latest.id == begun.id and latest.step != "failed":
-            show(latest.percent / 100, latest.step.replace("_", " ") + (f" {latest.percent}%" if latest.percent else ""))
+            show(
+                latest.percent / 100, latest.step.replace("_", " ") + (f" {latest.percent}%" if latest.percent else "")
+            )
             time.sleep(POLL_SEC)
             reply = client.call("get_procedure", POLL_TIMEOUT_SEC, **place)
             if not reply.status:

@@ -111,7 +111,11 @@ def _stored_problems(state: State) -> Iterator[Problem]:
             elif state.by_uuid.get(namespace.uuid.lower()) is not namespace:
                 yield Problem("record", namespace.key, f"Another namespace has its UUID, {namespace.uuid}")
             elif (procedure := namespace.under_way) and (procedure.error or namespace.suspended):
-                why = f"is being tried again: {procedure.error}" if procedure.error else "has its image closed: hosts wait"
+                why = (
+                    f"is being tried again: {procedure.error}"
+                    if procedure.error
+                    else "has its image closed: hosts wait"
+                )
                 yield Problem("image", f"{scope.nqn}/{namespace.nsid}", f"Its {procedure.kind} {why}")
 
 

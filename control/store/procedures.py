@@ -93,7 +93,7 @@ class Steps:
                     set_protection(ioctx, image, snapshot_id, Protection.ON if cloned else Protection.OFF)
 
     def rebuild_object_map(self, image: Image) -> None:
-        """A rollback takes over the snapshot's map first. A second one would skip the objects that only the head has."""
+        """A rollback takes over the snapshot's map first. A second one would skip objects that only the head has."""
         with self._open(image, "rebuild the object map of") as handle:
             if handle.features() & rbd.RBD_FEATURE_OBJECT_MAP:
                 handle.rebuild_object_map()

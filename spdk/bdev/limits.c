@@ -60,7 +60,8 @@ uint64_t limits_commands_within(const struct limits *limits, enum direction dire
     uint64_t by_commands = times_within(limits->per_second[LIMIT_COMMANDS], 1, span_ns);
     uint64_t by_bytes = times_within(limits->per_second[LIMIT_BYTES], bytes, span_ns);
     uint64_t by_direction = times_within(limits->per_second[limit_of(direction)], bytes, span_ns);
-    uint64_t by_shared = limits->shared ? limits_commands_within(limits->shared, direction, bytes, span_ns) : UINT64_MAX;
+    uint64_t by_shared =
+        limits->shared ? limits_commands_within(limits->shared, direction, bytes, span_ns) : UINT64_MAX;
 
     return spdk_min(spdk_min(by_commands, by_shared), spdk_min(by_bytes, by_direction));
 }

@@ -24,8 +24,8 @@ enum direction {
 
 /* Starts zeroed, which is no limit. */
 struct limits {
-    atomic_bool any;                 /* of these or the shared ones */
-    _Atomic(struct limits *) shared; /* with other images; they apply as well. Never changes once it is set */
+    atomic_bool any;                          /* of these or the shared ones */
+    _Atomic(struct limits *) shared;          /* with other images; they apply as well. Never changes once it is set */
     _Atomic uint64_t per_second[LIMIT_COUNT]; /* 0 for none */
     _Atomic uint64_t burst_ns;                /* how much unused time may be made up for */
     _Atomic uint64_t booked_until_ns[LIMIT_COUNT];

@@ -68,7 +68,7 @@ struct size_follower {
 
 /* usage.c's. */
 struct usage {
-    _Atomic uint64_t unused_bytes;       /* reactors read it; 0 while unknown */
+    _Atomic uint64_t unused_bytes;      /* reactors read it; 0 while unknown */
     uint64_t taken_ns, ios, size_bytes; /* when it was last handed out to be measured, and its state then */
 };
 

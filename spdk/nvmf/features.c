@@ -73,7 +73,8 @@ static int get_log_page(struct spdk_nvmf_request *req)
 
     if (cmd->cdw14 & LOG_OFFSET_IS_INDEX || offset >= blank_log_bytes(log))
         return answer_invalid_field(req);
-    return log == SPDK_NVME_LOG_FEATURE_IDS_EFFECTS ? list_features(req, offset, log_bytes(req)) : smart_get_log_page(req);
+    return log == SPDK_NVME_LOG_FEATURE_IDS_EFFECTS ? list_features(req, offset, log_bytes(req))
+                                                    : smart_get_log_page(req);
 }
 
 static __attribute__((constructor)) void install(void)

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from control.model import names
 from control.model.config import GatewaySection
 from control.model.errors import require
+from control.model.rates import check_limits
 from control.model.records import MAX_NSID, KmipEndpoint, Limits, Namespace, Secret, Subsystem
 from control.model.rules.listeners import check_automatic_listeners
-from control.model.rates import check_limits
 from control.model.rules.procedures import check_deletable
 from control.model.state import Change, State
 
