@@ -6,8 +6,8 @@
 #include <rbd/librbd.h>
 
 #include "direct/cache.h"
+#include "direct/cache_demand.h"
 #include "direct/stored_map.h"
-#include "util/job.h"
 
 /* With any of these, a snapshot's data is simply in its objects. */
 #define READABLE_FEATURES                                                                                              \
@@ -24,47 +24,17 @@ static pthread_mutex_t g_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, ancestor) g_ancestors;
 static uint64_t g_last_number;
 
-/* The cache is given memory for the most that the ancestors have ever held together. */
-static struct {
-    _Atomic uint64_t bytes, prepared_bytes;
-    atomic_bool busy;
-    struct job job;
-} g_demand;
-
-static int prepare_cache(struct job *job)
-{
-    cache_prepare(g_demand.prepared_bytes = g_demand.bytes);
-    return 0;
-}
-
-static void follow_demand(void);
-
-static void cache_prepared(struct job *job)
-{
-    g_demand.busy = false;
-    follow_demand();
-}
-
-static void follow_demand(void)
-{
-    if (g_demand.bytes <= g_demand.prepared_bytes || !cache_exists() || atomic_exchange(&g_demand.busy, true))
-        return;
-    g_demand.job = (struct job){.run = prepare_cache, .done = cache_prepared};
-    job_post(&g_demand.job);
-}
-
 /* By its object map, if it has one. Past that one's first page, every object counts. */
 static void add_demand(rados_t rados, struct ancestor *ancestor)
 {
     struct object_table *table = ancestor->table;
     uint64_t objects = table->count;
 
-    stored_map_load_ancestor(rados, ancestor, 0);
+    stored_map_load_snapshot(rados, &ancestor->generation, table, 0);
     for (uint64_t object = 0; object < spdk_min(table->count, OBJECTS_PER_PAGE); object++)
         objects -= object_state(table, object) == OBJECT_ABSENT;
     ancestor->data_bytes = objects * ancestor->stripes_per_object * ancestor->stripe_unit;
-    g_demand.bytes += ancestor->data_bytes;
-    follow_demand();
+    cache_demand_change(ancestor->data_bytes);
 }
 
 static void put_ancestor(struct ancestor *ancestor)
@@ -74,7 +44,7 @@ static void put_ancestor(struct ancestor *ancestor)
         struct ancestor *parent = ancestor->inheritance.parent;
 
         LIST_REMOVE(ancestor, entry);
-        g_demand.bytes -= ancestor->data_bytes;
+        cache_demand_change(-ancestor->data_bytes);
         object_table_put(ancestor->table);
         free(ancestor);
         ancestor = parent;

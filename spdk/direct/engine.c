@@ -4,7 +4,7 @@
 
 #include "direct/inherit.h"
 #include "direct/lock.h"
-#include "direct/stored_map.h"
+#include "direct/map_loader.h"
 #include "util/clock.h"
 
 #define MAX_PIECES 2
@@ -229,7 +229,7 @@ static enum reason submit(void *context, struct rbd_request *request)
 
     assert(lane->owner == spdk_get_thread() && !request->declined);
     if (grant && spdk_unlikely(object_table_lacks_page(grant->objects, first_object(direct, request))))
-        stored_map_want(direct, grant->objects, first_object(direct, request));
+        map_loader_want(direct, grant->objects, first_object(direct, request));
     if (declined)
         return declined;
     if (is_librbds_turn(lane, request->operation))

@@ -34,7 +34,8 @@ static int check_batch(struct job *job)
         struct ancestor *ancestor = hole->ancestor;
 
         if (object_table_lacks_page(ancestor->table, hole->object))
-            stored_map_load_ancestor(direct->image->client->rados, ancestor, hole->object);
+            stored_map_load_snapshot(direct->image->client->rados, &ancestor->generation, ancestor->table,
+                                     hole->object);
         if (object_state(ancestor->table, hole->object) == OBJECT_ABSENT)
             continue;
         if (ancestor != last_asked)

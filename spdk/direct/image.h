@@ -66,7 +66,7 @@ struct direct_lock {
     atomic_bool acquiring;
 };
 
-/* stored_map.c's. All but the flags belong to whoever has set `busy`. */
+/* map_loader.c's. All but the flags belong to whoever has set `busy`. */
 struct map_loader {
     atomic_bool busy;
     atomic_bool distrusts_map; /* a rebuild may be turning dirty objects clean */

@@ -1,6 +1,6 @@
 #include "direct/stored_map.h"
 
-#include "spdk/util.h"
+#include <rbd/librbd.h>
 
 #include "rbd/fenced.h"
 
@@ -41,7 +41,8 @@ static bool has_valid_map(rados_t rados, const struct generation *snapshot)
     return generation_read(rados, snapshot, &facts) == 0 && facts.features & RBD_FEATURE_OBJECT_MAP && facts.flags == 0;
 }
 
-void stored_map_load_ancestor(rados_t rados, struct ancestor *ancestor, uint64_t object)
+void stored_map_load_snapshot(rados_t rados, const struct generation *snapshot, struct object_table *table,
+                              uint64_t object)
 {
     struct stored_page page = {0};
 
@@ -49,64 +50,18 @@ void stored_map_load_ancestor(rados_t rados, struct ancestor *ancestor, uint64_t
      * Enabling the feature gives each snapshot an empty map, flagged invalid until it is rebuilt. Clones hear of
      * neither, and either may come between two of these reads.
      */
-    if (has_valid_map(rados, &ancestor->generation))
-        read_page(rados, &ancestor->generation, object, &page);
-    if (page.header_bytes && !has_valid_map(rados, &ancestor->generation))
+    if (has_valid_map(rados, snapshot))
+        read_page(rados, snapshot, object, &page);
+    if (page.header_bytes && !has_valid_map(rados, snapshot))
         page.header_bytes = 0;
-    learn_page(ancestor->table, object, &page);
+    learn_page(table, object, &page);
 }
 
-static struct direct_image *image_of(struct job *job)
+void stored_map_load_head(rados_t rados, const struct generation *head, struct object_table *table, uint64_t object)
 {
-    return SPDK_CONTAINEROF(job, struct direct_image, loader.job);
-}
-
-static bool may_trust_map(struct direct_image *direct)
-{
-    rbd_image_t handle = direct->image->io_handle;
-    uint64_t features, flags;
-
-    if (direct->loader.distrusts_map || exit_if_fenced(rbd_get_features(handle, &features)) < 0 ||
-        !(features & RBD_FEATURE_OBJECT_MAP))
-        return false;
-    /*
-     * The grant may know of a snapshot for which librbd has yet to turn the dirty objects clean. Until it has, it holds
-     * flushes back, like writes.
-     */
-    return exit_if_fenced(rbd_flush(handle)) == 0 && exit_if_fenced(rbd_get_flags(handle, &flags)) == 0 && flags == 0;
-}
-
-static int load(struct job *job)
-{
-    struct direct_image *direct = image_of(job);
-    struct generation head = generation_at_head(direct->image->pool, direct->image->id);
     struct stored_page page = {0};
 
-    if (may_trust_map(direct))
-        read_page(direct->image->client->rados, &head, direct->loader.object, &page);
-    learn_page(direct->loader.table, direct->loader.object, &page);
-    return 0;
-}
-
-static void loaded(struct job *job)
-{
-    struct direct_image *direct = image_of(job);
-
-    object_table_put(direct->loader.table);
-    direct->loader.busy = false;
-    rbd_image_put(direct->image);
-}
-
-void stored_map_want(struct direct_image *direct, struct object_table *table, uint64_t object)
-{
-    struct map_loader *loader = &direct->loader;
-
-    if (loader->busy || atomic_exchange(&loader->busy, true))
-        return;
-    rbd_image_get(direct->image);
-    table->references++;
-    loader->table = table;
-    loader->object = object;
-    loader->job = (struct job){.run = load, .done = loaded, .cpus = direct->image->client->cpus};
-    job_post(&loader->job);
+    if (head)
+        read_page(rados, head, object, &page);
+    learn_page(table, object, &page);
 }

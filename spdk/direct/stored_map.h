@@ -1,11 +1,12 @@
-/* Fills tables of objects from the object maps that librbd stores. */
+/* Reads the object maps that librbd stores. These block, and load the page that has this object into the table. */
 #pragma once
 
-#include "direct/image.h"
+#include "direct/object_table.h"
 #include "rbd/generation.h"
 
-/* Blocks. Loads the page that has this object into the ancestor's table, if its map is valid. */
-void stored_map_load_ancestor(rados_t rados, struct ancestor *ancestor, uint64_t object);
+/* A map that is not valid teaches nothing. */
+void stored_map_load_snapshot(rados_t rados, const struct generation *snapshot, struct object_table *table,
+                              uint64_t object);
 
-/* On a reactor. Has the page loaded into a valid grant's table, unless the image is busy with another. */
-void stored_map_want(struct direct_image *direct, struct object_table *table, uint64_t object);
+/* `head` is NULL if the caller does not trust its map. */
+void stored_map_load_head(rados_t rados, const struct generation *head, struct object_table *table, uint64_t object);
