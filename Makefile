@@ -29,7 +29,8 @@ test-sanitized: python ## Run the data path's tests and a short chaos on 8 react
 	$(LAB) test -p support.sanitized --sanitizer $(SANITIZER) -m "not long" --ignore=tests/unit \
 		-k "test_direct or test_admission or test_chaos or test_buffer_shares" $(ARGS)
 
-fuzz: python ## Fuzz the direct path's decoders for ten minutes; ARGS are libFuzzer's
+fuzz: python ## Fuzz Copy's descriptors, then the direct path's decoders for ten minutes; ARGS are libFuzzer's
+	$(LAB) tool c-tests /opt/tests/copy_fuzz -artifact_prefix=/tmp/ -max_total_time=60 $(ARGS)
 	$(LAB) tool c-tests /opt/tests/link_fuzz -artifact_prefix=/tmp/ -max_total_time=600 $(ARGS)
 
 lint: python ## Check style, types and compiler warnings

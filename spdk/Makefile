@@ -37,6 +37,7 @@ all: $(BUILD)/nvmf_tgt
 $(BUILD)/nvmf_tgt: $(OBJECTS) $(CEPH_SHIM) $(wildcard $(SPDK_DIR)/build/lib/*.a)
 	$(CXX) $(COMMON_FLAGS) $(LDFLAGS) -Wl,-z,relro,-z,now,-z,noexecstack -o $@ $(OBJECTS) \
 		-Wl,--wrap=accept,--wrap=memfd_create,--wrap=spdk_env_init,--wrap=SSL_set_psk_find_session_callback \
+		-Wl,--wrap=nvmf_bdev_ctrlr_copy_cmd \
 		-Wl,--no-as-needed $(LDLIBS) -Wl,--as-needed \
 		-Wl,--whole-archive,-Bstatic $(SPDK_LIBS) -Wl,--no-whole-archive,-Bdynamic $(SYSTEM_LIBS)
 

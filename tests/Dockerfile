@@ -90,7 +90,7 @@ WORKDIR /src
 COPY spdk/ spdk/
 ENV UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
 RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk -f tests/Makefile CC=clang BUILD=/opt/tests \
-    SANITIZE=address,undefined,fuzzer-no-link unit-tests /opt/tests/link_fuzz \
+    SANITIZE=address,undefined,fuzzer-no-link unit-tests /opt/tests/link_fuzz /opt/tests/copy_fuzz \
     && make -s -C spdk -f tests/Makefile BUILD=/opt/thread-tests SANITIZE=thread /opt/thread-tests/order_test
 
 # Ceph 18, with those of its dependencies from trixie that forky cannot satisfy.

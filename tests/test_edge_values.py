@@ -12,7 +12,7 @@ from support.scene import MIB, SECRET, Scene
 ALL_NAMESPACES = 0xFFFFFFFF
 TO_CONTROLLER, TO_HOST, BOTH_WAYS = 1, 2, 3  # An opcode's two low bits.
 BLOCKS = Scene.size // 512
-LONGEST_COPY = 256
+ONE_PIECE, LONGEST_COPY = 256, 0xFFFF
 LBAS = [0, 1, 255, BLOCKS - 256, BLOCKS - 1, BLOCKS, 1 << 32, 1 << 55, (1 << 64) - 1]
 COUNTS = [1, 2, 8, 33, 256, 257, 2048, 2049, 0x10000]
 DWORDS = [0, 1, 2, 4, 0xFF, 0xFFFF, 0x10000, 1 << 31, 0xFFFFFFFC, 0xFFFFFFFF]
@@ -90,6 +90,7 @@ def foresee(command, length, model):
         faults[Status.SGL_LENGTH_INVALID] = length != 32
         faults[Status.INVALID_FIELD] = dwords[2] != 0
         faults[Status.SIZE_LIMIT_EXCEEDED] = count > LONGEST_COPY
+        faults[Status.OVERLAPPING_RANGE] = count > ONE_PIECE and abs(source - lba) < count
     elif opcode != Io.WRITE_ZEROES:
         lba = count = 0
     faults[Status.LBA_OUT_OF_RANGE] = max(lba, source) + count > BLOCKS

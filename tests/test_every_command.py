@@ -59,7 +59,7 @@ def test_the_opcodes_that_work_are_those_advertised(scene):
     assert known(io, opcodes, scene.nsid) == advertised(admin, COMMAND_EFFECTS, 1024) == set(Io)
     data = ControllerData(admin.execute(identify(1)).data)
     assert data.oacs == 0
-    assert data.oncs == 0b1_0010_1101, "Copy, reservations, Write Zeroes, Dataset Management and Compare"
+    assert data.oncs == 0b11_0010_1101, "Copy as one write, reservations, Write Zeroes, Dataset Management and Compare"
     assert data.sgls == 1 | 3 << 20, "data in the capsule or by the transport, and of exactly the right length"
 
     def known_fabrics(queue):
@@ -246,10 +246,9 @@ def test_advertised_limits_are_reached_and_enforced(scene):
     assert (host.data.awun, host.data.awupf, namespace.nawun, namespace.nawupf) == (0, 0, 0, 0), "one block"
 
     longest_range, longest_copy, more_ranges = struct.unpack_from("<HIB", namespace.raw, 74)
-    assert (longest_copy, more_ranges) == (longest_range, 0)
-    too_much = copy(nsid, (0, longest_range + 1)), copy(nsid, (0, 1), (1, 1))
-    assert statuses(copy(nsid, (0, longest_range)), *too_much) == [0] + [Status.SIZE_LIMIT_EXCEEDED] * 2
-    assert host.read(nsid, 4096, longest_range + 1) == b"y" * 512 + b"x" * 512 * (longest_range - 1) + bytes(512)
+    assert (longest_range, longest_copy * 512, more_ranges) == (0xFFFF, 128 * MIB, 255)
+    assert statuses(copy(nsid, (0, 1), (1, 255)), copy(nsid, (0, longest_range + 1))) == [0, Status.SIZE_LIMIT_EXCEEDED]
+    assert host.read(nsid, 4096, 257) == b"y" * 512 + b"x" * 512 * 255 + bytes(512)
 
     # With ONCS's bit set, the number of ranges is a recommendation. Nothing else has a limit.
     assert (limits[1], number(limits, 4, 12)) == (0, 0)

@@ -115,6 +115,7 @@ class SpdkSection(Struct, frozen=True):
     qos_timeslice_in_usecs: Amount = 0
     direct_path: bool = True
     parent_cache_mb: Amount | None = None
+    cnc_enable: bool = True
     max_batch_delay_us: Annotated[int, Meta(ge=0, le=10_000)] = 400
     bdevs_per_cluster: Amount = 0
     flat_bdevs_per_cluster: Amount = 0

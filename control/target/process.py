@@ -72,6 +72,8 @@ async def _initialize(rpc: Rpc, config: Config, tuning: Tuning, io_stats: bool) 
     await rpc.call("framework_start_init")
     await rpc.call("nvmf_create_transport", **tuning.transport)
     await rpc.call("gateway_set_pacing", max_delay_us=config.spdk.max_batch_delay_us)
+    if config.spdk.cnc_enable:
+        await rpc.call("gateway_enable_copy")
     if config.spdk.has_rdma and network.has_rdma_device():
         # Now, before peers watch the heartbeat: pinning the memory holds a reactor for seconds.
         # SPDK's default would have the reactors' caches ask for more buffers than the pools have.

@@ -3,6 +3,7 @@
 #include "spdk/likely.h"
 
 #include "bdev/command.h"
+#include "bdev/copy.h"
 #include "bdev/dispatch.h"
 #include "bdev/room.h"
 #include "rbd/lease.h"
@@ -14,9 +15,11 @@
 
 static __thread uint64_t t_waiting;
 
+static void proceed(struct rbd_io *io);
+
 static enum direction direction_of(const struct rbd_io *io)
 {
-    return io->request.operation == RBD_WRITE ? DIRECTION_WRITE : DIRECTION_READ;
+    return io->request.operation == RBD_READ ? DIRECTION_READ : DIRECTION_WRITE;
 }
 
 static struct rbd_io_list *list_of(struct rbd_io *io)
@@ -87,11 +90,26 @@ static int refusal(const struct rbd_io *io)
     return spdk_max(io->claim.changed.end, io->claim.read.end) > rbd->image.size_bytes ? -ERANGE : 0;
 }
 
+/* Of the command, unless it is a copy with more to do. */
+static void end_step(struct rbd_io *io, int result)
+{
+    if (spdk_unlikely(io->copy != NULL)) {
+        copy_drop_source(io);
+        if (result == 0 && copy_advance(io) && (result = refusal(io)) == 0)
+            return proceed(io);
+    }
+    finish(io, result);
+}
+
+static bool images_are_present(struct rbd_io *io)
+{
+    return presence_is_known(&io->lane->rbd->image) && (!io->request.source || presence_is_known(io->request.source));
+}
+
 /* Either proof that comes later also vouches for the time of the answer. */
 static bool is_proven(struct rbd_io *io)
 {
-    return (!io->request.needs_lease || lease_is_valid()) &&
-           (!io->request.needs_presence || presence_is_known(&io->lane->rbd->image));
+    return (!io->request.needs_lease || lease_is_valid()) && (!io->request.needs_presence || images_are_present(io));
 }
 
 static void await_proof(struct rbd_io *io)
@@ -102,12 +120,12 @@ static void await_proof(struct rbd_io *io)
 
 static void look_for_proof(struct rbd_io *io)
 {
-    int unavailable = unavailability(io->lane->rbd);
+    int unavailable = io->request.source && io->request.source->gone ? -ESOURCE : unavailability(io->lane->rbd);
     bool proven = is_proven(io);
 
     if (proven || unavailable) {
         end_wait(io);
-        finish(io, proven ? io->request.result : unavailable);
+        end_step(io, proven ? io->request.result : unavailable);
     }
 }
 
@@ -115,6 +133,12 @@ static void await_room(struct rbd_io *io)
 {
     int unavailable = unavailability(io->lane->rbd);
 
+    if (io->copy) {
+        /* What it has read is unproven, and no share counts it. */
+        free(io->request.copied);
+        io->request.copied = NULL;
+        copy_drop_source(io);
+    }
     if (unavailable)
         return finish(io, unavailable);
     begin_wait(io, WAITS_FOR_ROOM);
@@ -134,18 +158,29 @@ static void dispatched(struct rbd_io *io, int result)
         return await_room(io);
     io->request.result = result;
     if (spdk_likely(is_proven(io)))
-        finish(io, result);
+        end_step(io, result);
     else
         await_proof(io);
 }
 
-/* Like SPDK's, the limits count plain reads and writes. */
+static void start(struct rbd_io *io)
+{
+    int refused = spdk_unlikely(io->copy != NULL) ? copy_take_source(io) : 0;
+
+    if (refused)
+        finish(io, refused);
+    else
+        dispatch(io, dispatched);
+}
+
+/* Like SPDK's, the limits count plain reads and writes. Each piece of a long copy is a write too. */
 static bool throttle(struct rbd_io *io)
 {
     struct lane *lane = io->lane;
     uint64_t now = now_ns();
 
-    if (io->request.operation != RBD_READ && io->request.operation != RBD_WRITE)
+    if (io->request.operation != RBD_READ && io->request.operation != RBD_WRITE &&
+        !(io->copy && io->request.operation == RBD_COPY))
         return false;
     io->start_ns = limits_book(&lane->rbd->admission.limits, direction_of(io), io->request.length, now);
     if (io->start_ns <= now)
@@ -163,10 +198,12 @@ static void proceed(struct rbd_io *io)
 {
     struct admission *admission = &io->lane->rbd->admission;
 
+    if (spdk_unlikely(io->copy != NULL))
+        copy_choose_step(io);
     if (spdk_unlikely(admission->holds))
         begin_wait(io, WAITS_FOR_RELEASE);
     else if (spdk_likely(!admission->limits.any) || !throttle(io))
-        dispatch(io, dispatched);
+        start(io);
 }
 
 /* Ends the command's wait, and the command too if it is now refused. */
@@ -241,7 +278,7 @@ static uint64_t start_due_commands(struct rbd_io_list *throttled, uint64_t now)
         if (io->lane->rbd->admission.holds)
             resume(io);
         else if (passes_after_wait(io))
-            dispatch(io, dispatched);
+            start(io);
     }
     return io ? io->start_ns : UINT64_MAX;
 }

@@ -6,6 +6,7 @@
 #include "spdk/nvme_spec.h"
 #include "spdk/string.h"
 
+#include "bdev/copy.h"
 #include "bdev/room.h"
 
 #define NVME_SC_WRITE_PROTECTED 0x20 /* missing from SPDK's list */
@@ -22,6 +23,7 @@ static const struct failure FAILURES[] = {
     {EROFS, SPDK_NVME_SCT_GENERIC, NVME_SC_WRITE_PROTECTED, REASON_WRITE_PROTECTED},
     {ERANGE, SPDK_NVME_SCT_GENERIC, SPDK_NVME_SC_LBA_OUT_OF_RANGE, REASON_OUT_OF_RANGE},
     {ENOENT, SPDK_NVME_SCT_GENERIC, SPDK_NVME_SC_NAMESPACE_NOT_READY, REASON_IMAGE_GONE},
+    {ESOURCE, SPDK_NVME_SCT_GENERIC, SPDK_NVME_SC_NAMESPACE_NOT_READY, REASON_COPY_SOURCE},
     {ENOMEM, SPDK_NVME_SCT_GENERIC, SPDK_NVME_SC_INTERNAL_DEVICE_ERROR, REASON_NO_MEMORY},
     {0, SPDK_NVME_SCT_GENERIC, SPDK_NVME_SC_INTERNAL_DEVICE_ERROR, REASON_IO_ERROR},
 };
@@ -88,13 +90,21 @@ void command_parse(struct rbd_io *io)
     request->home = io->lane->reactor->mailbox;
     request->declined = REASON_NONE;
     request->copied = NULL;
+    request->source = NULL;
+    io->copy = NULL;
     request->resent = request->voided_by_map = request->needs_lease = request->needs_presence = false;
 
     struct range whole = {request->offset, request->offset + request->length}, none = {0};
     io->claim.changed = rbd_changes_data(request->operation) ? whole : none;
     io->claim.read = rbd_changes_data(request->operation) ? none : whole;
-    if (request->operation == RBD_COPY)
+    if (spdk_likely(request->operation != RBD_COPY))
+        return;
+    if ((io->copy = copy_of(bdev_io))) {
+        io->claim.changed = io->copy->plan.written;
+        io->claim.read = io->copy->plan.read;
+    } else {
         io->claim.read = (struct range){request->source_offset, request->source_offset + request->length};
+    }
 }
 
 static void record_latency(struct rbd_io *io, struct spdk_bdev_io *bdev_io)

@@ -60,9 +60,9 @@ static uint64_t first_to_copy_up(const struct rbd_bdev *rbd, uint64_t offset, ui
 
 uint64_t copy_up_next(const struct rbd_bdev *rbd, const struct rbd_request *request)
 {
-    if (spdk_likely(!rbd->image.is_clone))
+    if (spdk_likely(!rbd->image.is_clone) || request->operation == RBD_SURVEY)
         return NO_COPY_UP;
-    if (rbd->image.migrates_snapshots && request->operation == RBD_COPY)
+    if (rbd->image.migrates_snapshots && request->operation == RBD_COPY && !request->source)
         return first_to_copy_up(rbd, request->source_offset, request->length);
     if (rbd->image.migrates_snapshots && !rbd_changes_data(request->operation))
         return first_to_copy_up(rbd, request->offset, request->length);

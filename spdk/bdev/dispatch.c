@@ -2,6 +2,7 @@
 
 #include "spdk/likely.h"
 
+#include "bdev/copy.h"
 #include "bdev/copy_up.h"
 #include "bdev/footprint.h"
 #include "bdev/room.h"
@@ -32,7 +33,7 @@ static void librbd_done(struct rbd_request *request)
         request->result = 0;
     }
     if (request->operation == RBD_ZERO && request->result == 0 &&
-        request->offset + request->length < io->claim.changed.end) {
+        request->offset + request->length < io->dispatched_end) {
         request->offset += request->length;
         io->lock_attempts = 0;
         send_to_librbd(io);
@@ -87,7 +88,10 @@ static void submit_to_librbd(struct rbd_io *io)
         io->change_stamp = direct_before_change(io->lane->direct, request);
     request->copy_up_at = copy_up_next(rbd, request);
     request->done = librbd_answered;
-    LIBRBD_ENGINE.submit(&rbd->image, request);
+    if (spdk_unlikely(request->operation == RBD_SURVEY))
+        copy_survey(io);
+    else
+        LIBRBD_ENGINE.submit(&rbd->image, request);
 }
 
 /* After a wait with a share. Returns false if it has ended the command instead. */
@@ -108,11 +112,24 @@ static void resume_after_look(struct rbd_request *request)
         submit_to_librbd(io_of(request));
 }
 
-static void use_share(struct rbd_io *io)
+static void look_at_own_line(struct rbd_io *io)
 {
     io->request.done = resume_after_look;
     if (!flattens_look_first(&io->lane->rbd->image, &io->request))
         submit_to_librbd(io);
+}
+
+static void resume_after_look_at_source(struct rbd_request *request)
+{
+    if (may_resume(io_of(request)))
+        look_at_own_line(io_of(request));
+}
+
+static void use_share(struct rbd_io *io)
+{
+    io->request.done = resume_after_look_at_source;
+    if (!io->request.source || !flattens_look_first(io->request.source, &io->request))
+        look_at_own_line(io);
 }
 
 static void resume_with_share(struct rbd_request *request)
@@ -129,7 +146,7 @@ static void send_to_librbd(struct rbd_io *io)
     if (spdk_unlikely(hindered))
         return io->dispatched(io, hindered);
     if (request->operation == RBD_ZERO)
-        request->length = footprint_zeroing_piece(io->lane->rbd, request, io->claim.changed.end - request->offset);
+        request->length = footprint_zeroing_piece(io->lane->rbd, request, io->dispatched_end - request->offset);
     request->result = 0;
     request->done = resume_with_share;
     if (footprint_take(io))
@@ -169,6 +186,7 @@ void dispatch(struct rbd_io *io, void (*done)(struct rbd_io *io, int result))
 {
     lane_note_sent(io);
     io->dispatched = done;
+    io->dispatched_end = io->request.offset + io->request.length;
     io->request.done = direct_answered;
     io->request.copy_up_at = NO_COPY_UP;
     enum reason declined =

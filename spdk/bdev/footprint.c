@@ -63,6 +63,11 @@ static uint64_t estimate_bytes(const struct rbd_bdev *rbd, const struct rbd_requ
     /* Encrypted zeros have to be written out. */
     uint64_t data = request->operation != RBD_ZERO || rbd->image.spec.encryption.count ? request->length : 0;
 
+    if (request->operation == RBD_SURVEY)
+        return SPARING_THREAD_BYTES;
+    /* As librbd has read it, besides. */
+    if (request->source)
+        data += request->length * (request->source->spec.encryption.count ? ENCRYPTED_COPIES : 1);
     if (sparing_applies(&rbd->image, request)) {
         data = request->length + (rbd->image.is_clone ? rbd->copy_ups.object_bytes : 0);
         return spdk_min(data, SPARING_PIECE_BYTES) * ENCRYPTED_COPIES + SPARING_THREAD_BYTES;

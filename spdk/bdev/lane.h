@@ -8,6 +8,7 @@
 /* The driver's part of a struct spdk_bdev_io. */
 struct rbd_io {
     struct lane *lane;
+    struct copy *copy; /* NULL unless it goes in steps: see copy.h */
     struct claim claim;
     enum {
         WAITS_FOR_NOTHING,
@@ -24,7 +25,7 @@ struct rbd_io {
     /* dispatch.c's. */
     void (*dispatched)(struct rbd_io *io, int result);
     struct share share; /* of librbd's memory */
-    uint64_t change_stamp;
+    uint64_t dispatched_end, change_stamp;
     uint8_t lock_attempts;
     bool piece_refused; /* for want of room */
     bool cohort;        /* in its lane's `sent` */

@@ -167,7 +167,7 @@ static void mark_hindrance(struct claim *earlier, const struct claim *deallocati
     struct rbd_io *io = SPDK_CONTAINEROF(earlier, struct rbd_io, claim);
 
     /* Of two deallocations, only the shorter gives way, or they would take turns at it for ever. */
-    if (io->request.operation != RBD_ZERO || bytes_of(earlier) < bytes_of(deallocation))
+    if (io->copy || io->request.operation != RBD_ZERO || bytes_of(earlier) < bytes_of(deallocation))
         io->hinders_deallocation = true;
 }
 

@@ -11,8 +11,9 @@
 static bool may_remove(const struct direct_image *direct, const struct rbd_request *request, uint64_t object)
 {
     uint64_t object_end = spdk_min((object + 1) << direct->layout.order, direct->image->size_bytes);
+    bool may_zero = request->operation == RBD_ZERO || request->source;
 
-    return request->operation == RBD_ZERO && request->offset <= object << direct->layout.order &&
+    return may_zero && request->offset <= object << direct->layout.order &&
            request->offset + request->length >= object_end;
 }
 
@@ -35,7 +36,7 @@ static void forget(struct direct_image *direct, struct object_table *table, cons
 static void learn(struct direct_image *direct, struct object_table *table, const struct rbd_request *request,
                   uint64_t object)
 {
-    bool covers_object = may_remove(direct, request, object) &&
+    bool covers_object = request->operation == RBD_ZERO && may_remove(direct, request, object) &&
                          request->offset + request->length >= (object + 1) << direct->layout.order;
 
     if (request->operation == RBD_WRITE)

@@ -63,20 +63,13 @@ static struct spdk_nvmf_request *request_of(struct demand *demand)
     return (struct spdk_nvmf_request *)((char *)demand - offsetof(struct spdk_nvmf_request, app_data));
 }
 
-/* A namespace can be removed at any time while it is paused on this reactor. */
 struct rbd_bdev *demand_bdev_of(const struct spdk_nvmf_request *req)
 {
     const struct spdk_nvmf_qpair *qpair = req->qpair;
-    uint32_t nsid = req->cmd->nvme_cmd.nsid;
 
     if (spdk_unlikely(!qpair->ctrlr || qpair->qid == 0 || req->cmd->nvme_cmd.opc == SPDK_NVME_OPC_FABRIC))
         return NULL;
-    const struct spdk_nvmf_subsystem_poll_group *group = &qpair->group->sgroups[qpair->ctrlr->subsys->id];
-    if (nsid - 1 >= group->num_ns || !group->ns_info[nsid - 1].channel ||
-        group->ns_info[nsid - 1].state != SPDK_NVMF_SUBSYSTEM_ACTIVE)
-        return NULL;
-    struct spdk_nvmf_ns *ns = _nvmf_subsystem_get_ns(qpair->ctrlr->subsys, nsid);
-    return ns ? rbd_bdev_of(ns->bdev) : NULL;
+    return rbd_bdev_of(active_bdev(qpair, req->cmd->nvme_cmd.nsid));
 }
 
 /* The commands that QoS limits count. */

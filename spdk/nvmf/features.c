@@ -1,5 +1,6 @@
 /* Refuses the features and the forms of Get Log Page that Identify does not offer, but that SPDK would answer. */
 #include "admin/smart.h"
+#include "nvmf/copy.h"
 #include "nvmf/queues.h"
 
 #define LOG_OFFSET_IS_INDEX (1u << 23) /* in dword 14 */
@@ -25,6 +26,8 @@ static int get_features(struct spdk_nvmf_request *req)
     /* ONCS offers only the current value, which SPDK would also give as the default or as the capabilities. */
     if (dword->get_features.sel != 0 || is_absent(dword->get_features.fid))
         return answer_invalid_field(req);
+    if (dword->get_features.fid == SPDK_NVME_FEAT_HOST_BEHAVIOR_SUPPORT)
+        return copy_get_host_behavior(req);
     return smart_get_features(req);
 }
 
@@ -37,6 +40,8 @@ static int set_features(struct spdk_nvmf_request *req)
     /* SPDK then answers with what the controller has. The counts start from 0. */
     if (feature == SPDK_NVME_FEAT_NUMBER_OF_QUEUES && spdk_bit_array_count_set(ctrlr->qpair_mask) == 1)
         queues_negotiate(ctrlr, spdk_max(asked.bits.nsqr, asked.bits.ncqr) + 1);
+    if (feature == SPDK_NVME_FEAT_HOST_BEHAVIOR_SUPPORT)
+        return copy_set_host_behavior(req);
     return is_absent(feature) ? answer_invalid_field(req) : LEAVE_TO_SPDK;
 }
 

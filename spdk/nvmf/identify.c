@@ -1,6 +1,7 @@
 /* Corrects SPDK's identify data where it is not true of an RBD image behind a group of gateways. */
 #include "admin/answer.h"
 #include "bdev/rbd_bdev.h"
+#include "nvmf/copy.h"
 #include "nvmf/stand_in.h"
 
 #define LARGEST_BOUNDARY_BLOCKS 32768
@@ -10,6 +11,7 @@ static int identify_controller(struct spdk_nvmf_request *req)
     struct spdk_nvme_ctrlr_data data = {0};
 
     spdk_nvmf_ctrlr_identify_ctrlr(req->qpair->ctrlr, &data);
+    copy_describe_controller(&data);
     data.vwc.present = 0;
     data.anacap.no_change_anagrpid = 0; /* namespaces move between groups while attached */
     if (req->qpair->transport->ops->type == SPDK_NVME_TRANSPORT_TCP) {
@@ -26,6 +28,7 @@ static int identify_namespace(struct spdk_nvmf_request *req, const struct spdk_b
     uint32_t stripe_blocks = bdev->optimal_io_boundary;
 
     spdk_nvmf_ctrlr_identify_ns(req->qpair->ctrlr, &req->cmd->nvme_cmd, &req->rsp->nvme_cpl, &data);
+    copy_describe_namespace(&data, bdev->blocklen);
     /* Two neighbouring blocks can lie in different objects, and so can be torn apart. */
     data.nawupf = 0;
     data.noiob = spdk_min(stripe_blocks, LARGEST_BOUNDARY_BLOCKS);

@@ -19,6 +19,7 @@ struct path {
     /* On the controller's thread. */
     bool challenge_sent;
     unsigned keep_alives;
+    uint8_t copy_formats; /* that the host has enabled */
 };
 
 static inline struct path *path_of(const struct spdk_nvmf_ctrlr *ctrlr)

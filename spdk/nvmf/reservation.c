@@ -48,6 +48,18 @@ static void restore(struct spdk_nvmf_ns *ns, const struct reservation_record *re
     ns->gen = record->generation;
 }
 
+bool reservations_let_read(const struct reservation_record *record, const struct spdk_uuid *host)
+{
+    if (record->type == SPDK_NVME_RESERVE_EXCLUSIVE_ACCESS)
+        return spdk_uuid_compare(&record->holder, host) == 0;
+    for (size_t i = 0; i < record->registrants.count; i++) {
+        if (spdk_uuid_compare(&record->registrants.all[i].host, host) == 0)
+            return true;
+    }
+    return record->type != SPDK_NVME_RESERVE_EXCLUSIVE_ACCESS_REG_ONLY &&
+           record->type != SPDK_NVME_RESERVE_EXCLUSIVE_ACCESS_ALL_REGS;
+}
+
 static void namespace_added(struct spdk_nvmf_ns *ns)
 {
     struct rbd_bdev *rbd = rbd_bdev_of(ns->bdev);

@@ -38,6 +38,8 @@ static inline struct reservations *reservations_of(const struct rbd_bdev *rbd)
     return rbd->extension;
 }
 
+bool reservations_let_read(const struct reservation_record *record, const struct spdk_uuid *host);
+
 /* reservation_store.c. These block. */
 int reservations_load(struct rbd_bdev *rbd, struct reservation_record *record, struct job *job);
 int reservations_store(struct rbd_bdev *rbd, const struct reservation_record *record);

@@ -4,6 +4,7 @@
 #include "spdk/crc64.h"
 #include "spdk/likely.h"
 
+#include "bdev/copy_plan.h"
 #include "nvmf/orphans.h"
 #include "nvmf/path.h"
 #include "nvmf/queues.h"
@@ -69,7 +70,8 @@ static struct buckets buckets_near(struct host *host, struct spdk_nvmf_request *
 {
     const struct spdk_nvme_cmd *cmd = &req->cmd->nvme_cmd;
     uint64_t region_blocks = REGION_BYTES / ns->bdev->blocklen, first = (uint64_t)cmd->cdw11 << 32 | cmd->cdw10;
-    struct blocks blocks = {first, first + (cmd->opc == SPDK_NVME_OPC_COPY ? ns->bdev->max_copy : cmd->cdw12 & 0xffff)};
+    uint64_t more = cmd->opc == SPDK_NVME_OPC_COPY ? COPY_LONGEST_BYTES / ns->bdev->blocklen : cmd->cdw12 & 0xffff;
+    struct blocks blocks = {first, first + more};
 
     if (cmd->opc == SPDK_NVME_OPC_DATASET_MANAGEMENT)
         blocks = deallocated_blocks(req);

@@ -2,6 +2,7 @@
 #include "rbd/engine.h"
 
 #include "spdk/likely.h"
+#include "spdk/string.h"
 #include "spdk/util.h"
 
 #include "rbd/fenced.h"
@@ -11,6 +12,8 @@
 
 /* No request is finer than this, so neither is its share of a missing object. */
 #define SECTOR_BYTES 512
+/* librbd writes the zeros out for anything finer. */
+#define HOLE_BYTES (64 * 1024)
 
 struct progress {
     struct rbd_image *image;
@@ -22,6 +25,7 @@ struct progress {
     } step;
     ssize_t step_result;
     struct iovec scratch; /* what a compare or a copy has read */
+    uint64_t sent_bytes;  /* of those, by a copy's writes */
 };
 
 _Static_assert(sizeof(struct progress) <= ENGINE_STATE_BYTES, "it is kept in the request");
@@ -37,6 +41,11 @@ static bool step_reads(struct rbd_request *request)
 {
     return progress_of(request)->step == STEP_MAIN &&
            (request->operation == RBD_READ || request->operation == RBD_COMPARE || request->operation == RBD_COPY);
+}
+
+static struct rbd_image *image_of_step(struct rbd_request *request)
+{
+    return request->source && step_reads(request) ? request->source : progress_of(request)->image;
 }
 
 static bool matches(const uint8_t *bytes, struct span expected)
@@ -107,6 +116,8 @@ static void step_done(struct letter *letter)
         conclude(request, progress->step_result);
     else if (step_reads(request))
         read_done(request);
+    else if (spdk_unlikely(progress->step == STEP_WRITE_COPY) && progress->sent_bytes < request->length)
+        start_step(request);
     else if (spdk_unlikely(progress->image->cache_forced) && progress->step != STEP_FLUSH)
         go_on_to(request, STEP_FLUSH);
     else
@@ -123,7 +134,7 @@ static bool may_stem_from_absence(struct rbd_request *request)
     const struct iovec *read = request->operation == RBD_READ ? request->data.iovs : &progress->scratch;
 
     if (step_reads(request) && (uint64_t)progress->step_result == request->length)
-        return progress->image->is_clone || has_zero_sector((struct span){read, 0, request->length});
+        return image_of_step(request)->is_clone || has_zero_sector((struct span){read, 0, request->length});
     return progress->step_result == -EILSEQ;
 }
 
@@ -131,7 +142,7 @@ static void check_pools(rados_completion_t unused, void *arg)
 {
     struct rbd_request *request = arg;
 
-    if (!presence_check_pools(progress_of(request)->image))
+    if (!presence_check_pools(image_of_step(request)))
         request->needs_presence = true;
     mailbox_post(request->home, &request->letter);
 }
@@ -145,7 +156,7 @@ static void check_pools_next(struct rbd_request *request)
     rados_completion_t completion;
 
     rados_aio_create_completion2(request, check_pools, &completion);
-    rados_aio_flush_async(progress_of(request)->image->pool, completion);
+    rados_aio_flush_async(image_of_step(request)->pool, completion);
     rados_aio_release(completion);
 }
 
@@ -174,7 +185,37 @@ static int read_into_scratch(struct rbd_request *request, uint64_t offset, rbd_c
     progress->scratch = (struct iovec){malloc(request->length), request->length};
     if (!progress->scratch.iov_base)
         return -ENOMEM;
-    return rbd_aio_read(progress->image->io_handle, offset, request->length, progress->scratch.iov_base, completion);
+    return rbd_aio_read(image_of_step(request)->io_handle, offset, request->length, progress->scratch.iov_base,
+                        completion);
+}
+
+/* Returns where a copy's bytes from `at` on stop being zeros, or stop being anything else. */
+static uint64_t end_of_run(struct rbd_request *request, uint64_t at, bool zeros)
+{
+    const char *data = progress_of(request)->scratch.iov_base;
+
+    while (at < request->length) {
+        uint64_t length = spdk_min(HOLE_BYTES - (request->offset + at) % HOLE_BYTES, request->length - at);
+
+        if (spdk_mem_all_zero(data + at, length) != zeros)
+            break;
+        at += length;
+    }
+    return at;
+}
+
+static int write_next_run(struct rbd_request *request, rbd_image_t image, rbd_completion_t completion)
+{
+    struct progress *progress = progress_of(request);
+    uint64_t at = progress->sent_bytes, zeros_end = request->source ? end_of_run(request, at, true) : at;
+
+    if (zeros_end > at) {
+        progress->sent_bytes = zeros_end;
+        return rbd_aio_write_zeroes(image, request->offset + at, zeros_end - at, completion, 0, 0);
+    }
+    progress->sent_bytes = request->source ? end_of_run(request, at, false) : request->length;
+    return rbd_aio_write(image, request->offset + at, progress->sent_bytes - at,
+                         (char *)progress->scratch.iov_base + at, completion);
 }
 
 /*
@@ -201,7 +242,7 @@ static int call_librbd(struct rbd_request *request, rbd_completion_t completion)
     if (progress->step == STEP_FLUSH)
         return rbd_aio_flush(image, completion);
     if (progress->step == STEP_WRITE_COPY)
-        return rbd_aio_write(image, offset, request->length, progress->scratch.iov_base, completion);
+        return write_next_run(request, image, completion);
     switch (request->operation) {
     case RBD_READ:
         return rbd_aio_readv(image, data.iovs, data.count, offset, completion);
@@ -216,6 +257,8 @@ static int call_librbd(struct rbd_request *request, rbd_completion_t completion)
         return read_into_scratch(request, offset, completion);
     case RBD_COPY:
         return read_into_scratch(request, request->source_offset, completion);
+    case RBD_SURVEY:
+        break;
     }
     return -ENOTSUP;
 }

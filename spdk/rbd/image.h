@@ -57,6 +57,7 @@ struct rbd_image {
     atomic_bool gone, locked_for_good;
     atomic_bool is_secondary; /* a mirror that is not the primary, as far as librbd has heard */
     atomic_uint users;
+    struct letter last_put;
 
     /* flattens.c's. Reactors read the atomics, and the rest is the app thread's. */
     struct {
@@ -83,3 +84,5 @@ static inline void rbd_image_put(struct rbd_image *image)
     if (--image->users == 0)
         image->unused(image);
 }
+
+void rbd_image_put_from_reactor(struct rbd_image *image);

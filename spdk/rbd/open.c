@@ -261,3 +261,18 @@ void rbd_image_close(struct rbd_image *image)
     presence_destroy(image);
     rados_ioctx_destroy(image->pool);
 }
+
+static void put_last(struct letter *letter)
+{
+    rbd_image_put(SPDK_CONTAINEROF(letter, struct rbd_image, last_put));
+}
+
+void rbd_image_put_from_reactor(struct rbd_image *image)
+{
+    for (unsigned users = image->users; users > 1;) {
+        if (atomic_compare_exchange_weak(&image->users, &users, users - 1))
+            return;
+    }
+    image->last_put.deliver = put_last;
+    post_to_app_thread(&image->last_put);
+}

@@ -18,7 +18,10 @@ enum rbd_operation {
     RBD_COMPARE_AND_WRITE,
     RBD_ZERO,
     RBD_COPY,
+    RBD_SURVEY, /* of a copy's source, for no engine: see bdev/copy.h */
 };
+
+struct rbd_image;
 
 struct rbd_buffers {
     const struct iovec *iovs;
@@ -29,6 +32,7 @@ struct rbd_buffers {
 struct rbd_request {
     enum rbd_operation operation;
     uint64_t offset, length, source_offset; /* bytes */
+    struct rbd_image *source; /* of a copy that is to leave holes; NULL for a plain one within the image */
     struct rbd_buffers data, expected;
     const uint32_t *data_crc; /* if it is known already: of a write, or of a read once that is done */
     bool deallocates;         /* of a zeroing: it is a Deallocate, not a Write Zeroes */
@@ -65,7 +69,7 @@ struct rbd_engine {
 
 static inline bool rbd_changes_data(enum rbd_operation operation)
 {
-    return operation != RBD_READ && operation != RBD_COMPARE;
+    return operation != RBD_READ && operation != RBD_COMPARE && operation != RBD_SURVEY;
 }
 
 static inline bool rbd_found_no_room(int result)

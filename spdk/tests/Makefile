@@ -22,7 +22,9 @@ $(UNIT_TESTS): $(BUILD)/%: $(BUILD)/tests/%.c.o
 	$(CC) $(COMMON_FLAGS) $(LDFLAGS) -o $@ $^ -lcmocka $(TEST_LIBS)
 
 # With CC=clang SANITIZE=address,undefined,fuzzer-no-link.
-$(BUILD)/link_fuzz: $(BUILD)/tests/link_fuzz.c.o $(WIRE)
+$(BUILD)/link_fuzz: $(WIRE)
+$(BUILD)/copy_fuzz: $(call objects,nvmf/copy_descriptors)
+$(BUILD)/link_fuzz $(BUILD)/copy_fuzz: $(BUILD)/%: $(BUILD)/tests/%.c.o
 	$(CC) $(COMMON_FLAGS) $(LDFLAGS) -fsanitize=fuzzer -o $@ $^ $(TEST_LIBS)
 
 # What a sanitized target needs besides.

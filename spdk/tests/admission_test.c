@@ -2,6 +2,7 @@
 #include "bdev/admission.h"
 
 #include "bdev/command.h"
+#include "bdev/copy.h"
 #include "bdev/dispatch.h"
 #include "bdev/room.h"
 #include "rbd/fenced.h"
@@ -75,6 +76,29 @@ void dispatch(struct rbd_io *io, void (*done)(struct rbd_io *io, int result))
         return done(io, -ENOSPC);
     command_of(io)->sent = true;
     io->dispatched = done;
+}
+
+/* No command here is a long copy. */
+void copy_choose_step(struct rbd_io *io)
+{
+    fail();
+}
+
+int copy_take_source(struct rbd_io *io)
+{
+    fail();
+    return 0;
+}
+
+void copy_drop_source(struct rbd_io *io)
+{
+    fail();
+}
+
+bool copy_advance(struct rbd_io *io)
+{
+    fail();
+    return false;
 }
 
 void dispatch_recall(struct lane *lane)

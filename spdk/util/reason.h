@@ -35,6 +35,7 @@ enum reason_kind {
     X(IMAGE_GONE, image_gone, FAILURE, "the image or one of its pools is gone")                                        \
     X(WRITE_PROTECTED, write_protected, FAILURE, "the namespace is read-only, or another client keeps its lock")       \
     X(OUT_OF_RANGE, out_of_range, FAILURE, "the blocks lie past the end of the image")                                 \
+    X(COPY_SOURCE, copy_source, FAILURE, "a Copy's source was reserved or not ready, or its host had gone")            \
     X(NO_SPACE, no_space, FAILURE, "the pool is full, so a change waited for room")                                    \
     X(GAVE_WAY, gave_way, FAILURE, "a change that waited for room went back to its host, to let another command by")   \
     X(NO_MEMORY, no_memory, FAILURE, "memory ran short")                                                               \

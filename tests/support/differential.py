@@ -24,10 +24,16 @@ LAYOUTS = (
 class Subject:
     """An exported image. It is changed in a few zones only, so that a clone goes on reading from its ancestors."""
 
-    def __init__(self, lab, generator, image):
-        self.random, self.image = generator, image
-        host_options = {"io_queues": 2, "digests": generator.random() < 0.5}
-        self.disk = Disk(lab, image.name, host_options, **image.export_fields)
+    def __init__(self, lab, generator, image, subjects):
+        """`subjects` is to list all that are in its subsystem."""
+        self.random, self.image, self.subjects = generator, image, subjects
+        host_options = {
+            "io_queues": 2,
+            "digests": generator.random() < 0.5,
+            "host_nqn": f"nqn.2026-01.test:{image.name}",
+        }
+        nqn = subjects[0].disk.export.nqn if subjects else None
+        self.disk = Disk(lab, image.name, host_options, nqn=nqn, **image.export_fields)
         self.zones = []
         for _ in range(3 if image.parent else 12):
             self.add_zone()
@@ -83,6 +89,22 @@ class Subject:
         if matching:
             self.data[offset : offset + BLOCK] = data
 
+    def copy(self):
+        """Ranges of any subjects, some long enough to be searched for holes. Those that would overlap are left out."""
+        sources = self.random.choices(self.subjects, k=self.random.randint(1, 3))
+        longest = self.random.choice([16 * KIB, OBJECT])
+        ranges = [(source, *source.extent(longest, anywhere=True)) for source in sources]
+        if self.random.random() < (0.1 if self.image.parent else 0.5):
+            ranges = [(sources[0], self.random.randrange(0, SMALLEST // 2, BLOCK), MIB + OBJECT)]
+        total = sum(length for _, _, length in ranges)
+        at = min(self.extent()[0], len(self.data) - total)
+        ranges = [(of, start, n) for of, start, n in ranges if of is not self or start + n <= at or start >= at + total]
+        if ranges:
+            blocks = [(of.disk.nsid, start // BLOCK, n // BLOCK) for of, start, n in ranges]
+            self.disk.host.copy(self.disk.nsid, at // BLOCK, *blocks)
+            data = b"".join(of.data[start : start + n] for of, start, n in ranges)
+            self.data[at : at + len(data)] = data
+
     def resize(self, size=None):
         size = size or self.random.randrange(SMALLEST, LARGEST + 1, 4 * KIB)
         self.image.resize(size)
@@ -127,8 +149,9 @@ class Subject:
         operations += [self.snapshot, self.remove_snapshot, self.snapshot]
         schedule = list(itertools.islice(itertools.cycle(operations), rounds))
         self.random.shuffle(schedule)
+        steps = self.burst, self.zero, self.compare_and_write, self.copy
         for operation in schedule:
-            for step in self.random.choices([self.burst, self.zero, self.compare_and_write], [8, 1, 1], k=24):
+            for step in self.random.choices(steps, [8, 1, 1, 2], k=24):
                 step()
             operation()
             self.survey()
@@ -161,7 +184,7 @@ def run_differential(lab, seed, rounds, generations, layouts=LAYOUTS, between=la
         if subjects:  # Neither may show in the clone.
             subjects[-1].burst()
             subjects[-1].shrink_and_grow()
-        subjects.append(Subject(lab, generator, image))
+        subjects.append(Subject(lab, generator, image, subjects))
         subjects[-1].exercise(rounds)
         between()
     # One clone stays as it is, unless it is the only one, for the tools to check.

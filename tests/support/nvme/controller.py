@@ -243,6 +243,14 @@ class Controller:
     def deallocate(self, nsid: int, *ranges: tuple[int, int]) -> None:
         self.execute(self.deallocate_command(nsid, *ranges)).check()
 
+    def copy_command(self, nsid: int, lba: int, *ranges: tuple[int, int, int], form: int = 2) -> Command:
+        """Each range is an NSID, an LBA and a number of blocks."""
+        data = b"".join(struct.pack("<I4xQH14x", source, first, blocks - 1) for source, first, blocks in ranges)
+        return Command(Io.COPY, nsid, (*_split(lba), form << 8 | len(ranges) - 1), data)
+
+    def copy(self, nsid: int, lba: int, *ranges: tuple[int, int, int]) -> None:
+        self.execute(self.copy_command(nsid, lba, *ranges)).check()
+
     def compare_and_write(self, nsid: int, lba: int, expected: bytes, data: bytes) -> tuple[int, int]:
         """Returns the statuses of the compare and of the write."""
         pair = self.write_command(nsid, lba, expected, Io.COMPARE, 1), self.write_command(nsid, lba, data, Io.WRITE, 2)
