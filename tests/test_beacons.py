@@ -1,6 +1,12 @@
 """What the Ceph monitor shows of gateways that it was told of, as cephadm tells it."""
 
+import json
+
 import pytest
+
+
+def blocklist(lab):
+    return json.JSONDecoder().raw_decode(lab.ceph("osd", "blocklist", "ls", "--format=json").lstrip())[0]
 
 
 def name(gateway):
@@ -27,6 +33,8 @@ def test_the_monitor_follows_a_gateway_from_its_start_to_its_removal(lab, wait_f
     settle("AVAILABLE", "AVAILABLE")
     listeners = lab.ceph_json("nvme-gw", "listeners", lab.pool, "")["Created listeners"][export.nqn]
     assert [listener["address"] for listener in listeners] == [first.addr, second.addr]
+    shown = lab.ceph_json("nvme-gw", "show", lab.pool, "")
+    assert [each["num-namespaces"] for each in (shown, *shown["Created Gateways:"])] == [1, 0, 1]
 
     # The dead gateway's entry stays available for a while, and must not pass for an upstream gateway's.
     second.kill()
@@ -36,6 +44,7 @@ def test_the_monitor_follows_a_gateway_from_its_start_to_its_removal(lab, wait_f
         if warnings():
             break
     assert warnings() == {"NVMEOF_GATEWAY_DOWN"}
+    assert all(entry["addr"].startswith(f"{second.ceph_addr}:") for entry in blocklist(lab))
 
     second.start()
     settle("AVAILABLE", "AVAILABLE")

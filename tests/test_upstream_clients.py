@@ -19,6 +19,16 @@ from control.cli.main import build_parser
 
 NQN = "nqn.2016-06.io.spdk:scenario"
 FIRST_FIELD_OF_OURS = 100
+# What upstream has added since 1.8.2: test_newer_upstream.py has its use.
+NEWER_FIELDS = {
+    "create_subsystem_req": (11, 12),
+    "subsystem": (14,),
+    "subsystem_cli": (14,),
+    "del_kmip_server_endpoints_req": (4,),
+    "set_keep_host_connected_req": (3,),
+    "namespace_cli": (27, 28),
+}
+NEWER_NAMES = ("unpin", "group_config_network_masks", "extended_io_statistics", "statistics_entry")
 ADMISSION = ("-n", NQN, "-t", HOST_NQN)
 
 # Runs in either program's interpreter: each command's flags, and whether each is required and takes values.
@@ -50,11 +60,13 @@ def test_the_proto_is_upstreams_on_the_wire():
         file = FileDescriptorProto.FromString(serialized)
         (service,) = file.service
         for message in file.message_type:
-            for field in [field for field in message.field if field.number >= FIRST_FIELD_OF_OURS]:
+            newer = NEWER_FIELDS.get(message.name, ())
+            for field in [each for each in message.field if each.number >= FIRST_FIELD_OF_OURS or each.number in newer]:
                 if field.proto3_optional:  # Each has a oneof of its own, and ours come last.
                     message.oneof_decl.pop()
                 message.field.remove(field)
         named = (*file.message_type, *file.enum_type, *service.method)
+        named = [each for each in named if not any(part in each.name for part in NEWER_NAMES)]
         return file.package, file.syntax, service.name, {(type(each).__name__, each.name): each for each in named}
 
     theirs = in_upstream("from control.proto.gateway_pb2 import DESCRIPTOR as D; print(D.serialized_pb.hex())")
@@ -71,7 +83,9 @@ def test_every_flag_and_abbreviation_of_upstreams_cli_means_the_same(upstream_co
         assert {name: ours[command].get(name) for name in flags} == flags, command
         for prefix in {name[:length] for name in flags if name[1] == "-" for length in range(3, len(name))}:
             meant = [name for name in flags if name.startswith(prefix)]
-            if len(meant) == 1:
+            if len(meant) == 1 and prefix in ours[command]:
+                assert ours[command][prefix] == flags[meant[0]], (command, prefix)
+            elif len(meant) == 1:
                 assert [name for name in ours[command] if name.startswith(prefix)] == meant, (command, prefix)
 
 
@@ -92,7 +106,11 @@ class Script:
         assert self(*words).strip()
         reply = json.loads(self(*words, format="json"))
         if self.program != "nvmeof-cli" and not any("stat" in word for word in words[:2]):
-            assert self.gateway.cli_json(*words) == reply
+            ours = self.gateway.cli_json(*words)
+            for row in (*ours.get("namespaces", ()), *ours.get("connections", ())):
+                for unknown_there in ("pinned", "host_traddr", "host_trsvcid", "gateway"):
+                    row.pop(unknown_there, None)
+            assert ours == reply
         return reply
 
 

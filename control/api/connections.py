@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import errno
 from typing import Any
 
@@ -12,7 +13,9 @@ from control.api.proto import operations_pb2
 from control.ha.node import Node
 from control.model import names
 from control.model.errors import require
+from control.model.latencies import sum_buckets
 from control.model.state import Scope
+from control.target.rpc import TargetError
 
 
 async def describe_connections(node: Node, scope: Scope, clear_alerts: bool = False) -> list[pb.connection]:
@@ -86,24 +89,67 @@ async def list_refused_hosts(
     return reply
 
 
-@rpc.read
-async def get_connection_io_statistics(
-    node: Node, request: pb.get_connection_io_statistics_req
-) -> pb.connection_io_statistics:
-    scope, host_nqn = (await node.store.fresh()).existing(request.subsystem_nqn), request.host_nqn
+async def _counted_hosts(node: Node, nqn: str, host_nqn: str) -> list[tuple[str, str]]:
+    """The subsystem and host of each connection that matches. An empty NQN matches all."""
+    scopes = (await node.store.fresh()).selected(nqn)
     require(node.io_stats_enabled, "I/O statistics are off: see `gateway set_io_stats_mode`", errno.ENOTSUP)
-    names.check_nqn("The host NQN", host_nqn, strict=False)
-    running = node.running()
-    connected = any(each.host_nqn == host_nqn for each in await running.connections(scope.nqn))
-    require(connected, f"Host {host_nqn} is not connected to {scope.nqn} on this gateway", errno.ENODEV)
-    answer = await running.call("nvmf_get_ctrl_io_stats", nqn=scope.nqn, host_nqn=host_nqn, reset=request.reset)
-    reply = pb.connection_io_statistics(subsystem_nqn=scope.nqn, host_nqn=host_nqn)
-    if not request.reset:
-        reply.total_num_ios = answer.get("total_num_ios", 0)
+    if host_nqn:
+        names.check_nqn("The host NQN", host_nqn, strict=False)
+    lists = await asyncio.gather(*(node.running().connections(scope.nqn) for scope in scopes))
+    found = {(scope.nqn, each.host_nqn) for scope, listed in zip(scopes, lists, strict=True) for each in listed}
+    return sorted(pair for pair in found if host_nqn in ("", pair[1]))
+
+
+async def _statistics(node: Node, nqn: str, host_nqn: str) -> pb.statistics_entry:
+    answer = await node.running().call("nvmf_get_ctrl_io_stats", nqn=nqn, host_nqn=host_nqn, reset=False)
+    entry = pb.statistics_entry(subsystem_nqn=nqn, host_nqn=host_nqn, total_num_ios=answer.get("total_num_ios", 0))
     for bucket in answer.get("buckets", ()):
-        described = reply.buckets.add(size=bucket["bucket-size (KB)"])
+        described = entry.buckets.add(size=bucket["bucket-size (KB)"])
         for direction in ("read", "write"):
             if counts := bucket.get(direction):
                 fields = {"io_count": counts.get("io_count", 0), **counts.get("latency", {})}
                 ParseDict(fields, getattr(described, direction), ignore_unknown_fields=True)
+    return entry
+
+
+async def _reset_statistics(node: Node, nqn: str, host_nqn: str) -> None:
+    await node.running().call("nvmf_get_ctrl_io_stats", nqn=nqn, host_nqn=host_nqn, reset=True)
+
+
+@rpc.read
+async def get_connection_io_statistics(
+    node: Node, request: pb.get_connection_io_statistics_req
+) -> pb.connection_io_statistics:
+    nqn, host_nqn = (await node.store.fresh()).existing(request.subsystem_nqn).nqn, request.host_nqn
+    require(host_nqn, "The host NQN is missing")
+    connected = await _counted_hosts(node, nqn, host_nqn)
+    require(connected, f"Host {host_nqn} is not connected to {nqn} on this gateway", errno.ENODEV)
+    reply = pb.connection_io_statistics(subsystem_nqn=nqn, host_nqn=host_nqn)
+    if request.reset:
+        await _reset_statistics(node, nqn, host_nqn)
+    else:
+        entry = await _statistics(node, nqn, host_nqn)
+        reply.total_num_ios = entry.total_num_ios
+        reply.buckets.extend(entry.buckets)
     return reply
+
+
+@rpc.read
+async def get_connection_extended_io_statistics(
+    node: Node, request: pb.get_connection_extended_io_statistics_req
+) -> pb.connection_extended_io_statistics:
+    nqn, host_nqn, entries = request.subsystem_nqn, request.host_nqn, []
+    for pair in await _counted_hosts(node, nqn, host_nqn):
+        # The host may have left meanwhile.
+        with contextlib.suppress(TargetError):
+            entries.append(await _statistics(node, *pair))
+            if request.reset:
+                await _reset_statistics(node, *pair)
+                del entries[-1].buckets[:]
+    if nqn and host_nqn:
+        require(entries, f"Host {host_nqn} is not connected to {nqn} on this gateway", errno.ENOTCONN)
+    if not request.verbose:
+        count = sum(entry.total_num_ios for entry in entries)
+        buckets = sum_buckets(bucket for entry in entries for bucket in entry.buckets)
+        entries = [pb.statistics_entry(subsystem_nqn=nqn, host_nqn=host_nqn, total_num_ios=count, buckets=buckets)]
+    return pb.connection_extended_io_statistics(category="total", statistics_entries=entries)

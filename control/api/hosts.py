@@ -47,9 +47,9 @@ async def remove_host(node: Node, request: pb.remove_host_req) -> pb.req_status:
 
 @rpc.change
 async def set_keep_host_connected(node: Node, request: pb.set_keep_host_connected_req) -> pb.req_status:
-    config = node.config.gateway
+    config, keep = node.config.gateway, request.keep_connected or not request.HasField("keep_connected")
     return await commit(
-        node, lambda state: rules.keep_connected(state, config, request.subsystem_nqn, request.host_nqn)
+        node, lambda state: rules.keep_connected(state, config, request.subsystem_nqn, request.host_nqn, keep)
     )
 
 

@@ -88,7 +88,8 @@ def _automatic(node: Node, scope: Scope) -> list[Listener]:
     addresses = {member.host_name: member.report.addresses for member in node.roster.live()}
     if node.target:
         addresses[node.host_name] = node.target.addresses()
-    return [each for host_name, own in addresses.items() for each in rules.automatic(scope, host_name, own)]
+    config = node.config.gateway
+    return [each for host_name, own in addresses.items() for each in rules.automatic(config, scope, host_name, own)]
 
 
 def active_sockets(node: Node, nqn: str) -> dict[Socket, bool]:

@@ -19,7 +19,7 @@ from control.ha import health, surroundings
 from control.ha.node import Node
 from control.model import names
 from control.model.errors import GatewayError
-from control.model.records import MODEL_NUMBER, Namespace, Socket
+from control.model.records import Namespace, Socket
 from control.model.roster import Problem
 from control.model.state import State
 from control.target import network
@@ -174,7 +174,7 @@ def _add_subsystems(families: _Families, readings: _Readings) -> None:
             1,
             nqn=nqn,
             serial_number=subsystem.serial_number,
-            model_number=MODEL_NUMBER,
+            model_number=subsystem.model,
             allow_any_host="yes" if scope.allows_any_host else "no",
             ha_enabled="yes",
             group=readings.identity["group"],

@@ -8,9 +8,10 @@ from typing import Any
 from control.api.calls import commit, commit_ownership_change, done, enum_name, rpc
 from control.api.exports import commit_deletion, export
 from control.api.proto import gateway_pb2 as pb
-from control.ha import balance
+from control.ha import balance, removal
 from control.ha.node import Node
 from control.model import names
+from control.model.config import MAX_GATEWAYS
 from control.model.errors import GatewayError, require
 from control.model.records import QOS_LIMITS, Encryption, Namespace, NamespaceHost, Qos
 from control.model.rules import namespaces as rules
@@ -81,21 +82,35 @@ async def with_present_names(node: Node, namespaces: list[Namespace]) -> list[Na
     return [node.bindings.with_present_names(namespace) for namespace in namespaces]
 
 
+async def pinned_uuids(node: Node, namespaces: list[Namespace]) -> set[str]:
+    ours = await node.pins.read()
+    return {each.uuid.lower() for each in namespaces if each.pinned or each.uuid.lower() in ours}
+
+
 @rpc.read
 async def list_namespaces(node: Node, request: pb.list_namespaces_req) -> pb.namespaces_info:
     state = await node.store.fresh()
-    wanted_uuid = request.uuid.lower()
-    listed = [each for each in select(state, request.subsystem, request.nsid) if wanted_uuid in ("", each.uuid.lower())]
-    facts = await image_facts(node, listed)
+    listed = select(state, request.subsystem, request.nsid)
+    if digits := request.uuid.lower().replace("-", ""):
+        listed = [each for each in listed if each.uuid.lower().replace("-", "") == digits]
+    facts, pinned = await image_facts(node, listed), await pinned_uuids(node, listed)
+    broken = {namespace.uuid for namespace, _ in node.target.broken_namespaces()} if node.target else set()
     reply = pb.namespaces_info(subsystem_nqn=request.subsystem or names.ANY)
     for namespace in await with_present_names(node, listed):
         scope = state.scope(namespace.subsystem_nqn)
-        reply.namespaces.add(**_describe(node, scope, namespace, facts.get(namespace.bdev_name, {})))
+        reply.namespaces.add(
+            pinned=namespace.uuid.lower() in pinned or None,
+            # Upstream parks a namespace that it cannot open in a group that no gateway has.
+            degraded=namespace.uuid in broken or namespace.anagrpid > MAX_GATEWAYS or None,
+            **_describe(node, scope, namespace, facts.get(namespace.bdev_name, {})),
+        )
     return reply
 
 
 def _describe(node: Node, scope: Scope, namespace: Namespace, facts: dict[str, Any]) -> dict[str, Any]:
-    qos = scope.get(Qos, namespace.nsid)
+    qos, algorithm = scope.get(Qos, namespace.nsid), namespace.encryption_algorithm
+    if namespace.encryption and namespace.create_image and algorithm == "no_algorithm":
+        algorithm = "aes256"
     return {
         "nsid": namespace.nsid,
         "ns_subsystem_nqn": scope.nqn,
@@ -117,7 +132,7 @@ def _describe(node: Node, scope: Scope, namespace: Namespace, facts: dict[str, A
         "trash_image": namespace.trash_image,
         "disable_auto_resize": namespace.disable_auto_resize,
         "read_only": namespace.read_only,
-        "encryption_algorithm": namespace.encryption_algorithm,
+        "encryption_algorithm": algorithm,
         "encryption_entries": [{"format": entry.format, "key_id": entry.key_id} for entry in namespace.encryption],
         **({name: getattr(qos, name) for name in QOS_LIMITS} if qos else {}),
     }
@@ -183,6 +198,14 @@ async def namespace_change_load_balancing_group(
 
 
 @rpc.change
+async def namespace_unpin(node: Node, request: pb.namespace_unpin_req) -> pb.req_status:
+    scope, namespace = await _find(node, request)
+    require(await pinned_uuids(node, [namespace]), f"Namespace {namespace.nsid} of {scope.nqn} is not pinned")
+    await removal.unpin(node, [namespace.uuid])
+    return done()
+
+
+@rpc.change
 async def namespace_change_location(node: Node, request: pb.namespace_change_location_req) -> pb.req_status:
     scope, namespace = await _find(node, request)
     location, groups = request.location, node.known_groups()
@@ -195,7 +218,7 @@ async def namespace_change_location(node: Node, request: pb.namespace_change_loc
         return rules.update(state, scope.nqn, request.nsid, location=location, anagrpid=group)
 
     if location and groups.get(namespace.anagrpid) != location:
-        await node.pins.remove([namespace.uuid])
+        await removal.unpin(node, [namespace.uuid])
     return await commit_ownership_change(node, plan)
 
 

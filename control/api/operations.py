@@ -10,7 +10,7 @@ import msgspec
 from control.api.calls import done, rpc
 from control.api.hosts import UNCHANGED_KEY
 from control.api.listeners import address_family
-from control.api.namespaces import image_facts, select, with_present_names
+from control.api.namespaces import image_facts, pinned_uuids, select, with_present_names
 from control.api.proto import operations_pb2 as pb
 from control.api.proto.gateway_pb2 import req_status
 from control.api.volumes import describe_limits
@@ -43,13 +43,14 @@ _KEY_FIELDS = ("psk", "dhchap_key", "dhchap_ctrlr_key")
 def _public_fields(record: Record) -> dict[str, Any]:
     stored = msgspec.to_builtins(record)
     fields = {name: stored[name] for name in stored if not name.endswith("_encrypted") and name not in OWN_FIELDS}
+    fields.pop("pinned", None)
     return fields | {name: UNCHANGED_KEY if fields[name] else None for name in _KEY_FIELDS if name in fields}
 
 
 @rpc.read
 async def get_configuration(node: Node, _request: pb.get_configuration_req) -> pb.configuration:
     state = await node.store.fresh()
-    reply = pb.configuration(pinned=sorted((await node.pins.read()) & state.by_uuid.keys()))
+    reply = pb.configuration(pinned=sorted(await pinned_uuids(node, list(state.by_uuid.values()))))
     tables: tuple[tuple[type[Record], Any], ...] = (
         (Subsystem, reply.subsystems),
         (Qos, reply.qos),

@@ -12,13 +12,15 @@ from control.api.calls import (
 )
 from control.api.exports import commit_deletion
 from control.api.hosts import seal_dhchap_key
+from control.api.listeners import active_sockets
 from control.api.proto import gateway_pb2 as pb
 from control.ha.node import Node
 from control.model import names
 from control.model.errors import require
-from control.model.records import DEFAULT_KMIP_PORT, MODEL_NUMBER, KmipEndpoint, Namespace, Subsystem
+from control.model.records import DEFAULT_KMIP_PORT, KmipEndpoint, Namespace, Socket, Subsystem
 from control.model.roster import controller_ids
 from control.model.rules import subsystems as rules
+from control.model.rules.listeners import masks_in_effect
 from control.model.state import Scope
 from control.store.configuration import Plan
 from control.store.secrets import LOST_KEY
@@ -29,7 +31,6 @@ async def create_subsystem(node: Node, request: pb.create_subsystem_req) -> pb.s
     config = node.config.gateway
     require(request.enable_ha, "A subsystem must be created with enable_ha")
     nqn = rules.final_nqn(config, request.subsystem_nqn, not request.no_group_append)
-    rules.check_max_namespaces(config, request.max_namespaces)
     key = seal_dhchap_key(node, "The subsystem's DH-HMAC-CHAP key", request.dhchap_key)
     subsystem = Subsystem(
         nqn,
@@ -40,10 +41,18 @@ async def create_subsystem(node: Node, request: pb.create_subsystem_req) -> pb.s
         network_mask=tuple(request.network_mask),
         secure_listeners=request.secure_listeners,
         port=request.port,
+        model_name=request.model_name,
+        use_group_config_network_masks=request.use_group_config_network_masks,
     )
-    rescan = bool(subsystem.network_mask)
+    rescan = subsystem.listens_by_mask
     outcome = await _commit_networks(node, lambda state: rules.create(state, config, subsystem), rescan)
+    outcome = done(outcome.error_message, _lack_of_masks(node, subsystem.use_group_config_network_masks))
     return pb.subsys_status(nqn=nqn, error_message=outcome.error_message)
+
+
+def _lack_of_masks(node: Node, needed: bool) -> str:
+    lacking = needed and not node.config.gateway.listener_network_masks
+    return "This gateway has no [gateway] listener_network_masks, so it does not listen" if lacking else ""
 
 
 async def _commit_networks(node: Node, plan: Plan, rescan: bool) -> pb.req_status:
@@ -66,13 +75,14 @@ def describe(node: Node, scope: Scope) -> dict[str, Any]:
         "nqn": scope.nqn,
         "subtype": "NVMe",
         "serial_number": subsystem.serial_number,
-        "model_number": MODEL_NUMBER,
+        "model_number": subsystem.model,
         "min_cntlid": ids[0],
         "max_cntlid": ids[-1],
         "max_namespaces": subsystem.max_namespaces,
         "allow_any_host": scope.allows_any_host,
         "has_dhchap_key": bool(subsystem.dhchap),
-        "network_mask": subsystem.network_mask,
+        "network_mask": masks_in_effect(node.config.gateway, subsystem),
+        "use_group_config_network_masks": subsystem.use_group_config_network_masks or None,
     }
 
 
@@ -115,19 +125,35 @@ async def del_subsystem_network(node: Node, request: pb.del_subsystem_network_re
     return await _commit_networks(node, lambda state: rules.delete_network(state, nqn, mask), rescan=False)
 
 
+def _differences(before: set[Socket], after: set[Socket]) -> dict[str, Any]:
+    return {"added": list(map(str, sorted(after - before))), "removed": list(map(str, sorted(before - after)))}
+
+
+@rpc.change
+async def set_subsystem_use_group_config_network_masks(
+    node: Node, request: pb.set_subsystem_use_group_config_network_masks_req
+) -> pb.set_subsystem_use_group_config_network_masks_status:
+    nqn, use = request.subsystem_nqn, request.use_group_config_network_masks
+    again = use and (await node.store.fresh()).existing(nqn).subsystem.use_group_config_network_masks
+    before = set(active_sockets(node, nqn))
+    outcome = await _commit_networks(
+        node, lambda state: rules.use_group_masks(state, node.config.gateway, nqn, use), use
+    )
+    outcome = done(outcome.error_message, _lack_of_masks(node, use), f"{nqn} used them already" if again else "")
+    return pb.set_subsystem_use_group_config_network_masks_status(
+        error_message=outcome.error_message, **_differences(before, set(active_sockets(node, nqn)))
+    )
+
+
 @rpc.change
 async def gw_refresh_network(node: Node, request: pb.gw_refresh_network_req) -> pb.gw_refresh_network_status:
     scope = (await node.store.fresh()).existing(request.subsystem_nqn)
-    require(scope.subsystem.network_mask, f"{scope.nqn} has no network mask", errno.ENOENT)
+    require(scope.subsystem.listens_by_mask, f"{scope.nqn} has no network mask", errno.ENOENT)
     running = node.running()
     before = set(running.sockets(scope.nqn))
     await running.rescan_addresses_and_wait(APPLY_WAIT_SEC)
     await node.until_in_place(OWNERSHIP_WAIT_SEC)
-    after = set(running.sockets(scope.nqn))
-    return pb.gw_refresh_network_status(
-        added=[str(socket) for socket in sorted(after - before)],
-        removed=[str(socket) for socket in sorted(before - after)],
-    )
+    return pb.gw_refresh_network_status(**_differences(before, set(running.sockets(scope.nqn))))
 
 
 def _endpoints(
@@ -159,7 +185,7 @@ async def add_kmip_server_endpoints(node: Node, request: pb.add_kmip_server_endp
 @rpc.change
 async def del_kmip_server_endpoints(node: Node, request: pb.del_kmip_server_endpoints_req) -> pb.req_status:
     endpoints = _endpoints(request)
-    change = await node.store.commit(lambda state: rules.delete_kmip_endpoints(state, endpoints))
+    change = await node.store.commit(lambda state: rules.delete_kmip_endpoints(state, endpoints, request.force))
     return done(*(f"{names.endpoint(e.address, e.port)} was not there" for e in endpoints if e not in change.drop))
 
 

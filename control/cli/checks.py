@@ -30,8 +30,9 @@ def ordinary_subsystem(args: Namespace) -> None:
 
 def new_subsystem(args: Namespace) -> None:
     ordinary_subsystem(args)
-    refuse(args.port and not args.network_mask, "--port needs --network-mask")
-    refuse(args.secure_listeners and not args.network_mask, "--secure-listeners needs --network-mask")
+    masks = args.network_mask or args.use_group_config_network_masks
+    refuse(args.port and not masks, "--port needs --network-mask")
+    refuse(args.secure_listeners and not masks, "--secure-listeners needs --network-mask")
 
 
 def kmip_endpoint(args: Namespace) -> None:

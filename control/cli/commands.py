@@ -130,10 +130,12 @@ SUBSYSTEMS = {
     "add": Action("Create a subsystem", "create_subsystem", [
         SUBSYSTEM,
         Flag("--serial-number -s", "the serial number that hosts see (default: random)"),
-        Flag("--max-namespaces -m", "the highest NSID", type=values.positive, metavar="N"),
+        Flag("--model-name", "the model that hosts see"),
+        Flag("--max-namespaces -m --m", "the highest NSID", type=values.positive, metavar="N"),
         switch("--no-group-append", "take the NQN as it is, without the group's name"),
         key("--dhchap-key -k", "the DH-HMAC-CHAP key that the subsystem proves to all hosts"),
         Flag("--network-mask", "each gateway listens on its addresses in these subnets", nargs="+"),
+        switch("--use-group-config-network-masks", "the same, by each gateway's listener_network_masks"),
         Flag("--port -p", "the port of those listeners", type=values.port),
         switch("--secure-listeners", "those listeners need TLS"),
     ], "Adding subsystem {reply.nqn}", {"enable_ha": True}, checks.new_subsystem),
@@ -155,12 +157,18 @@ SUBSYSTEMS = {
                           "Adding network mask {network_mask} to subsystem {subsystem}"),
     "del_network": Action("Stop listening in a subnet", "del_subsystem_network", NETWORK,
                           "Deleting network mask {network_mask} from subsystem {subsystem}"),
+    "set_use_group_config_network_masks": Action(
+        "Choose whether to listen by each gateway's listener_network_masks",
+        "set_subsystem_use_group_config_network_masks",
+        [SUBSYSTEM, setting("--use-group-config-network-masks", "whether to")],
+        "Setting the use of the group's network masks for subsystem {subsystem}"),
     "add_kmip_server_endpoint": Action(
         "Add an address of a key server", "add_kmip_server_endpoints", KMIP_ENDPOINT,
         "Adding an endpoint, with address {endpoint}, to KMIP server {server_name} on subsystem {subsystem}",
         prepare=checks.kmip_endpoint),
     "del_kmip_server_endpoint": Action(
-        "Remove an address of a key server", "del_kmip_server_endpoints", KMIP_ENDPOINT,
+        "Remove an address of a key server", "del_kmip_server_endpoints",
+        [*KMIP_ENDPOINT, switch("--force", "even the last one that encrypted namespaces have")],
         "Deleting endpoint, with address {endpoint}, from KMIP server {server_name} on subsystem {subsystem}",
         prepare=checks.kmip_endpoint),
     "list_kmip_server_endpoints": Action(
@@ -300,6 +308,8 @@ NAMESPACES = {
         [*NAMESPACE, Flag("--load-balancing-group -l", "as `status` shows", "anagrpid", type=values.positive,
                           required=True)],
         f"Changing load balancing group of {IN_SUBSYSTEM} to {{anagrpid}}"),
+    "unpin": Action("Let the balancer move a namespace again", "namespace_unpin", NAMESPACE,
+                    f"Unpinning {IN_SUBSYSTEM}"),
     "change_location": Action("Move a namespace to another site", "namespace_change_location",
                               [*NAMESPACE, Flag("--location", "the site (default: none)", default="")],
                               f'Setting location for {IN_SUBSYSTEM} to "{{location}}"'),

@@ -58,9 +58,11 @@ def fetch(client: Client) -> list[Entry]:
         stored.subsystem_nqn: _given(
             nqn=stored.subsystem_nqn,
             serial_number=stored.serial_number,
+            model_name=stored.model_name,
             max_namespaces=stored.max_namespaces,
             dhchap_key=stored.dhchap_key,
-            network_masks=list(stored.network_mask),
+            network_masks=[] if stored.use_group_config_network_masks else list(stored.network_mask),
+            use_group_masks=stored.use_group_config_network_masks,
             port=stored.port,
             secure_listeners=stored.secure_listeners,
         )

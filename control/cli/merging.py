@@ -6,6 +6,7 @@ from typing import Any
 
 from control.cli.client import Client
 from control.cli.group import ask_all
+from control.model.latencies import sum_buckets
 
 Merge = Callable[[Any, dict[str, Any]], None]
 
@@ -57,27 +58,10 @@ def refused_hosts(merged: Any, replies: dict[str, Any]) -> None:
 
 
 def connection_statistics(merged: Any, replies: dict[str, Any]) -> None:
-    buckets: dict[int, Any] = {}
-    for reply in replies.values():
-        for bucket in reply.buckets:
-            total = buckets.setdefault(bucket.size, type(bucket)(size=bucket.size))
-            _add_latencies(total.read, bucket.read)
-            _add_latencies(total.write, bucket.write)
     del merged.buckets[:]
-    merged.buckets.extend(buckets[size] for size in sorted(buckets))
+    merged.buckets.extend(sum_buckets(bucket for reply in replies.values() for bucket in reply.buckets))
     if merged.HasField("total_num_ios"):
         merged.total_num_ios = sum(reply.total_num_ios for reply in replies.values())
-
-
-def _add_latencies(total: Any, part: Any) -> None:
-    if not part.io_count:
-        return
-    for stage in ("total", "bdev", "net", "qos"):
-        ours, theirs = getattr(total, stage), getattr(part, stage)
-        ours.min = min(ours.min, theirs.min) if total.io_count else theirs.min
-        ours.max = max(ours.max, theirs.max)
-        ours.mean = (ours.mean * total.io_count + theirs.mean * part.io_count) // (total.io_count + part.io_count)
-    total.io_count += part.io_count
 
 
 def namespace_statistics(merged: Any, replies: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from control.model.names import check_nqn
 from control.model.rates import rounded_iops
 from control.model.records import QOS_LIMITS
 
-FIXED_IN_SUBSYSTEM = ("serial_number", "max_namespaces", "port", "secure_listeners")
+FIXED_IN_SUBSYSTEM = ("serial_number", "model_name", "max_namespaces", "port", "secure_listeners")
 FIXED_IN_NAMESPACE = ("nsid", "uuid", "pool", "rados_namespace", "image", "block_size", "read_only", "encryption")
 # Each setting's call, its field there, and what else the call needs.
 NAMESPACE_SETTINGS: dict[str, tuple[str, str, Entry]] = {
@@ -192,6 +192,7 @@ class _SubsystemPlan:
             self._step("~", "subsystem: dhchap_key", "change_subsystem_key", dhchap_key=key)
         for namespace, old in namespaces:
             self._namespace(namespace, old)
+        self._group_masks(want, have)
         for mask, old in self._match("network_masks", str, want, have):
             if not (mask and old):
                 sign, rpc = ("+", "add_subsystem_network") if mask else ("-", "del_subsystem_network")
@@ -204,12 +205,23 @@ class _SubsystemPlan:
         wanted, present = ({name(entry): entry for entry in side.get(kind, ())} for side in (want, have))
         return [(wanted.get(key), present.get(key)) for key in wanted | present]
 
+    def _group_masks(self, want: Entry, have: Entry) -> None:
+        had = have.get("use_group_masks", False)
+        use = want.get("use_group_masks", had)
+        own = want.get("network_masks") or want.get("listeners")
+        self._conflict(use and own, "use_group_masks excludes network_masks and listeners")
+        if use != had:
+            text, rpc = f"subsystem: use_group_masks {_shown(use)}", "set_subsystem_use_group_config_network_masks"
+            self._step("~", text, rpc, use_group_config_network_masks=use)
+
     def _key_server(self, want: Entry | None, have: Entry | None) -> None:
         if not (want and have) and (server := want or have):
             sign, rpc = ("+", "add_kmip_server_endpoints") if want else ("-", "del_kmip_server_endpoints")
             endpoints = [{"address": server["address"], "port": server.get("port")}]
             text = f"key server {key_server_name(server)}"
-            self._step(sign, text, rpc, server_name=server["name"], endpoints=endpoints)
+            # Removals go first, so the endpoint that replaces it is not there yet.
+            forced = {} if want else {"force": True}
+            self._step(sign, text, rpc, server_name=server["name"], endpoints=endpoints, **forced)
 
     def _host(self, want: Entry | None, have: Entry | None) -> None:
         nqn = (want or have or {})["nqn"]

@@ -142,9 +142,11 @@ SUBSYSTEM = Mapping(
     {
         "nqn": _checked(partial(names.check_nqn, "The NQN", strict=True)),
         "serial_number": _checked(partial(names.check_text, "The value", max_bytes=20), values.name),
+        "model_name": _checked(partial(names.check_text, "The value", max_bytes=40), values.name),
         "max_namespaces": NSID,
         "dhchap_key": DHCHAP_KEY,
         "network_masks": [_checked(names.parse_network)],
+        "use_group_masks": values.boolean,
         "port": values.port,
         "secure_listeners": values.boolean,
         "qos": QOS,

@@ -252,7 +252,9 @@ def _bandwidth_limits(ns: Any) -> str:
 def namespaces(out: Output, args: Namespace, reply: Any) -> None:
     def group(ns: Any) -> str:
         configured = f" ({ns.configured_load_balancing_group or ABSENT})" if args.verbose else ""
-        return f"{ns.load_balancing_group or ABSENT}{configured}"
+        return _lines(
+            f"{ns.load_balancing_group or ABSENT}{configured}", ns.pinned and "Pinned", ns.degraded and "Degraded"
+        )
 
     columns = [
         Column("NQN", "ns_subsystem_nqn", 0 if args.subsystem == ANY else 8),

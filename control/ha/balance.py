@@ -60,7 +60,7 @@ def rebalance(state: State, roster: Roster, gone: Collection[str], pinned: Colle
         for namespace in scope.all(Namespace):
             if len(moved) >= most:
                 return Change(put=tuple(moved))
-            if namespace.uuid.lower() in pinned:
+            if namespace.pinned or namespace.uuid.lower() in pinned:
                 continue
             location, source = namespace.location, namespace.anagrpid
             if (location, source) not in takers_for:

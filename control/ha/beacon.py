@@ -40,10 +40,10 @@ class Beacons:
         if registration is None or node.target is None:
             return
         if kind := choose(registration, standing_by=node.roster.upstream is not None):
-            listeners = self._listeners() if kind == "available" else []
-            fields = [field for listener in listeners for field in listener]
+            entries = sorted(self._listeners() + self._namespaces()) if kind == "available" else []
+            fields = [field for entry in entries for field in entry]
             await self._write(
-                ["created" if kind == "created" else "available", registration.epoch, len(listeners), *fields]
+                ["created" if kind == "created" else "available", registration.epoch, len(entries), *fields]
             )
 
     def _listeners(self) -> list[tuple[str, str, str, int]]:
@@ -53,6 +53,16 @@ class Beacons:
         sockets = [(OUR_MARK, node.config.discovery.addr, node.config.discovery.port)]
         sockets += [(nqn, *path.socket[:2]) for nqn in sorted(paths) for path in paths[nqn]]
         return [(nqn, f"ipv{names.parse_address(address).version}", address, port) for nqn, address, port in sockets]
+
+    def _namespaces(self) -> list[tuple[str, str, str, int]]:
+        """The monitor keeps a deleted gateway's entry for as long as its group has any, so those are left out."""
+        groups = {entry.group_id for entry in self._node.registrations.values() if entry.availability != "DELETING"}
+        return [
+            (scope.nqn, "namespaces", str(group), count)
+            for scope in self._node.store.state.subsystems()
+            for group, count in scope.group_sizes.items()
+            if group in groups
+        ]
 
     async def _write(self, fields: Sequence[object]) -> None:
         node, ceph = self._node, self._node.config.ceph

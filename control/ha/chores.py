@@ -166,10 +166,11 @@ class Chores:
         state = node.store.state
         if any(member.stuck for member in roster.live()):
             return
-        if self._balanced == (situation := (state.version, roster.generation, gone)):
-            return
         # Pins are written before their move is committed, so these are complete for as long as the version holds.
-        change = balance.rebalance(state, roster, gone, await node.pins.read(), settings.max_ns_to_change_lb_grp)
+        pinned = await node.pins.read()
+        if self._balanced == (situation := (state.version, roster.generation, gone, pinned)):
+            return
+        change = balance.rebalance(state, roster, gone, pinned, settings.max_ns_to_change_lb_grp)
         if not change:
             self._balanced = situation
             return

@@ -129,6 +129,6 @@ def _path_problems(scope: Scope, roster: Roster) -> Iterator[tuple[str, Problem]
         if not any(listener.socket.covers(path.socket) for path in member.report.paths.get(scope.nqn, ())):
             yield member.name, Problem("listener", name, "It is not listening yet, or its link is down")
     if scope.count(Namespace) and not any(scope.nqn in member.report.paths for member in live.values()):
-        listeners = scope.count(Listener) or scope.subsystem.network_mask
+        listeners = scope.count(Listener) or scope.subsystem.listens_by_mask
         why = "none of its listeners works on a running gateway" if listeners else "it has no listener"
         yield "", Problem("subsystem", scope.nqn, f"Its namespaces have no optimized path: {why}")

@@ -22,11 +22,11 @@ Seconds = Annotated[float, Meta(gt=0, le=86400)]
 JsonObject = dict[str, Any]
 
 
-def _check_allowed_clients(section: str, text: str) -> None:
+def _check_networks(where: str, text: str) -> None:
     try:
         parse_networks(text)
     except GatewayError as error:
-        raise GatewayError(errno.EINVAL, f"[{section}] allowed_clients: {error}") from None
+        raise GatewayError(errno.EINVAL, f"{where}: {error}") from None
 
 
 class GatewaySection(Struct, frozen=True):
@@ -45,6 +45,7 @@ class GatewaySection(Struct, frozen=True):
     verify_nqns: bool = True
     verify_keys: bool = True
     verify_listener_ip: bool = True
+    listener_network_masks: str = ""
     state_update_interval_sec: Seconds = 5
     rebalance_period_sec: Annotated[float, Meta(ge=0, le=86400)] = 7
     max_ns_to_change_lb_grp: Amount = 8
@@ -64,7 +65,8 @@ class GatewaySection(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         parse_address(self.addr)
-        _check_allowed_clients("gateway", self.allowed_clients)
+        _check_networks("[gateway] allowed_clients", self.allowed_clients)
+        _check_networks("[gateway] listener_network_masks", self.listener_network_masks)
 
 
 class LogSection(Struct, frozen=True):
@@ -174,7 +176,7 @@ class NicSection(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         parse_address(self.addr)
-        _check_allowed_clients("nic", self.allowed_clients)
+        _check_networks("[nic] allowed_clients", self.allowed_clients)
 
 
 class Config(Struct, frozen=True, rename={"logs": "gateway-logs"}):
@@ -202,8 +204,8 @@ _WITHOUT_EFFECT = {
     "discovery": "abort_on_errors bind_retries_limit bind_sleep_interval",
     "mtls": "client_key root_ca_cert",
     "spdk": """conn_retries enable_dsa_acceleration log_file_dir notifications_interval protocol_log_level
-        rbd_with_crc32c spdk_huge_pages""",
-    "monitor": "log_file_dir timeout",
+        rbd_with_crc32c rpc_socket spdk_huge_pages""",
+    "monitor": "log_file_dir port timeout",
 }
 # Here quotes are part of the text, as they are for upstream: without them it would be another gateway or group.
 _VERBATIM = ("name", "group", "override_hostname")

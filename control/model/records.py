@@ -63,11 +63,21 @@ class Subsystem(Record, frozen=True):
     network_mask: tuple[str, ...] = ()
     secure_listeners: bool = False
     port: Unsigned = 0
+    model_name: str = ""
+    use_group_config_network_masks: bool = False
     qos: Limits | None = None
 
     @property
     def dhchap(self) -> Secret:
         return Secret(self.dhchap_key, self.key_encrypted)
+
+    @property
+    def model(self) -> str:
+        return self.model_name or MODEL_NUMBER
+
+    @property
+    def listens_by_mask(self) -> bool:
+        return bool(self.network_mask) or self.use_group_config_network_masks
 
 
 class ImageSpec(Struct, frozen=True):
@@ -186,6 +196,8 @@ class Namespace(NamespacePart, frozen=True):
     snapshot: str = ""
     # One that has failed stays until the next, so that whoever began it can learn why.
     procedure: Procedure | None = None
+    # By an upstream gateway, which stores that as the sign of `anagrpid`. Ours are in `Pins`.
+    pinned: bool = False
 
     def __post_init__(self) -> None:
         parse_uuid(self.uuid)

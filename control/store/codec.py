@@ -26,6 +26,8 @@ _TYPES = {kind.PREFIX: kind for kind in RECORD_TYPES}
 _64_BIT_FIELDS = ("size", *QOS_LIMITS)
 # An older gateway would serve a suspended namespace's image in the middle of its change. It refuses a block size of 0.
 _HIDDEN_BLOCK_SIZE = "suspended_block_size"
+# Upstream 1.8.2 does not have these, so they are stored only where they are set.
+_OPTIONAL_FIELDS = (*OWN_FIELDS, "model_name", "use_group_config_network_masks")
 
 
 class UnreadableRecord(Exception):
@@ -66,8 +68,11 @@ def _fields(kind: type[Record], key_parts: str, value: bytes) -> dict[str, Any]:
     fields = msgspec.json.decode(value, type=dict[str, Any])
     if kind is Listener:
         fields["subsystem_nqn"] = fields.get("nqn")
-    elif _HIDDEN_BLOCK_SIZE in fields:
-        fields["block_size"] = fields[_HIDDEN_BLOCK_SIZE]
+    elif kind is Namespace:
+        group = msgspec.convert(fields.get("anagrpid", 1), int, strict=False)
+        fields |= {"anagrpid": abs(group), "pinned": group < 0}
+        if _HIDDEN_BLOCK_SIZE in fields:
+            fields["block_size"] = fields[_HIDDEN_BLOCK_SIZE]
     return fields
 
 
@@ -76,13 +81,15 @@ def encode(record: Record, previous: bytes | None = None) -> bytes:
     if isinstance(record, SizeRefresh):
         return record.stamp.encode()
     fields = (json.loads(previous) if previous else {}) | msgspec.to_builtins(record)
-    fields = {name: value for name, value in fields.items() if value or name not in OWN_FIELDS}
+    fields = {name: value for name, value in fields.items() if value or name not in _OPTIONAL_FIELDS}
     for name in _64_BIT_FIELDS:
         if name in fields:
             fields[name] = str(fields[name])
     fields.pop(_HIDDEN_BLOCK_SIZE, None)
-    if isinstance(record, Namespace) and record.suspended:
-        fields[_HIDDEN_BLOCK_SIZE], fields["block_size"] = record.block_size, 0
+    if isinstance(record, Namespace):
+        fields["anagrpid"] = -record.anagrpid if fields.pop("pinned") else record.anagrpid
+        if record.suspended:
+            fields[_HIDDEN_BLOCK_SIZE], fields["block_size"] = record.block_size, 0
     elif isinstance(record, Listener):
         fields["nqn"] = fields.pop("subsystem_nqn")
         fields["adrfam"] = int(":" in record.traddr)

@@ -15,8 +15,8 @@ from control.target.rpc import Rpc
 class LiveSubsystem:
     """A subsystem that exists in the target."""
 
-    # Its serial number and its limit on namespaces. To change either, it must be created anew.
-    identity: tuple[str, int]
+    # Its serial number, its limit on namespaces and its model. To change any, it must be created anew.
+    identity: tuple[str, int, str]
     # The jobs of the objects that are, or may be, part of it in the target.
     members: set[Job] = field(default_factory=set)
     listening: bool = False

@@ -48,7 +48,8 @@ class Listeners:
         if not (scope.exists and live and live.listening):
             return {}
         stored = [listener for listener in scope.all(Listener) if listener.host_name == self._host_name]
-        return {each.socket: each.secure for each in stored + automatic(scope, self._host_name, self.addresses)}
+        by_mask = automatic(self._context.config.gateway, scope, self._host_name, self.addresses)
+        return {each.socket: each.secure for each in stored + by_mask}
 
     def jobs(self, nqn: str) -> list[Job]:
         sockets = self.wanted(nqn).keys() | self.active.get(nqn, {}).keys()

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Callable
 
 from control.model.errors import require
-from control.model.records import MODEL_NUMBER, Subsystem
+from control.model.records import Subsystem
 from control.model.roster import controller_ids
 from control.target.context import Context, LiveSubsystem
 from control.target.jobs import Job
@@ -31,20 +31,20 @@ class Subsystems:
     async def apply(self, nqn: str) -> None:
         context = self._context
         wanted = context.state.scope(nqn).get(Subsystem)
-        identity = (wanted.serial_number, wanted.max_namespaces) if wanted else None
+        identity = (wanted.serial_number, wanted.max_namespaces, wanted.model) if wanted else None
         if (live := context.subsystems.get(nqn)) and (live.closing or live.identity != identity):
             await self._remove(nqn, live)
         if identity and nqn not in context.subsystems:
             await self._create(nqn, identity)
 
-    async def _create(self, nqn: str, identity: tuple[str, int]) -> None:
+    async def _create(self, nqn: str, identity: tuple[str, int, str]) -> None:
         context = self._context
         await context.rpc.call(
             "nvmf_create_subsystem",
             nqn=nqn,
             serial_number=identity[0],
             max_namespaces=identity[1],
-            model_number=MODEL_NUMBER,
+            model_number=identity[2],
             min_cntlid=self._controller_ids[0],
             max_cntlid=self._controller_ids[-1],
             ana_reporting=True,

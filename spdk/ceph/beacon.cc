@@ -2,8 +2,9 @@
 // usage: nvmeof-beacon CEPH_CONF USER_ID GATEWAY POOL GROUP
 //
 // A beacon is a run of NUL-terminated fields: "created" or "available", the group's epoch, a count, and that many
-// listeners of four fields each (subsystem, family, address, port). It names no namespace, hence no Ceph client, so
-// the monitor never blocklists anything because of it.
+// entries of four fields each, sorted by subsystem: a listener (subsystem, family, address, port), or namespaces
+// (subsystem, "namespaces", ANA group, count). It names no Ceph client, so the monitor never blocklists anything
+// because of it.
 #include <iostream>
 #include <limits>
 
@@ -69,7 +70,7 @@ std::string read_field()
     return field;
 }
 
-BeaconSubsystems read_listeners()
+BeaconSubsystems read_subsystems()
 {
     BeaconSubsystems subsystems;
 
@@ -78,7 +79,16 @@ BeaconSubsystems read_listeners()
 
         if (subsystems.empty() || subsystems.back().nqn != nqn)
             subsystems.emplace_back().nqn = nqn;
-        subsystems.back().listeners.push_back({read_field(), read_field(), read_field()});
+        BeaconSubsystem &subsystem = subsystems.back();
+        std::string kind = read_field();
+
+        if (kind == "namespaces") {
+            BeaconNamespace each = {static_cast<NvmeAnaGrpId>(std::stoul(read_field())), ""};
+
+            subsystem.namespaces.insert(subsystem.namespaces.end(), std::stoul(read_field()), each);
+        } else {
+            subsystem.listeners.push_back({kind, read_field(), read_field()});
+        }
     }
     return subsystems;
 }
@@ -130,7 +140,7 @@ int main(int argc, char **argv)
     for (;;) {
         auto state = read_field() == "created" ? gw_availability_t::GW_CREATED : gw_availability_t::GW_AVAILABLE;
         epoch_t epoch = std::stoul(read_field());
-        BeaconSubsystems subsystems = read_listeners();
+        BeaconSubsystems subsystems = read_subsystems();
 
         // A beacon that waited for a monitor would say nothing of the present.
         if (monitors.is_connected())

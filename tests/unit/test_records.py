@@ -30,6 +30,7 @@ RECORDS = [
     Namespace(
         NQN, 7, "rbd", "a_b", str(uuid.UUID(int=7)), 4096, size=1 << 60, encryption_entries=(Encryption("luks2", "1"),)
     ),
+    Namespace(NQN, 8, "rbd", "a", str(uuid.UUID(int=8)), 512, anagrpid=3, pinned=True),
     Qos(NQN, 7, rw_ios_per_second=2000),
     SizeRefresh(NQN, 7, "1.5"),
     NamespaceHost(NQN, 7, HOST),

@@ -39,7 +39,7 @@ def _check_opening(scope: Scope, host: Host) -> None:
     require(not scope.allows_any_host, f"{scope.nqn} is already open to any host", errno.EEXIST)
     keyed = scope.subsystem.dhchap or any(other.dhchap for other in scope.named_hosts)
     require(not keyed, f"{_OPEN_WITH_KEY}: delete the DH-HMAC-CHAP keys first", errno.EACCES)
-    automatic = scope.subsystem.secure_listeners and scope.subsystem.network_mask
+    automatic = scope.subsystem.secure_listeners and scope.subsystem.listens_by_mask
     require(
         not automatic and not any(listener.secure for listener in scope.all(Listener)),
         "A subsystem with secure listeners cannot be open to any host",
@@ -80,10 +80,11 @@ def remove(state: State, nqn: str, host_nqn: str, force: bool, keep_connections:
     return Change(drop=(host, kept) if kept else (host,))
 
 
-def keep_connected(state: State, config: GatewaySection, nqn: str, host_nqn: str) -> Change:
+def keep_connected(state: State, config: GatewaySection, nqn: str, host_nqn: str, keep: bool) -> Change:
     state.existing(nqn)
     names.check_nqn("The host NQN", host_nqn, config.verify_nqns)
-    return Change(put=(KeptHost(nqn, host_nqn),))
+    kept = (KeptHost(nqn, host_nqn),)
+    return Change(put=kept) if keep else Change(drop=kept)
 
 
 def change_keys(state: State, nqn: str, host_nqn: str, dhchap: Secret | None, controller: Secret | None) -> Change:

@@ -15,12 +15,17 @@ def default_port(secure: bool) -> int:
     return DEFAULT_SECURE_PORT if secure else DEFAULT_PORT
 
 
-def automatic(scope: Scope, host_name: str, addresses: Iterable[str]) -> list[Listener]:
+def masks_in_effect(config: GatewaySection, subsystem: Subsystem) -> tuple[str, ...]:
+    if subsystem.use_group_config_network_masks and config.listener_network_masks:
+        return tuple(map(str, names.parse_networks(config.listener_network_masks)))
+    return subsystem.network_mask
+
+
+def automatic(config: GatewaySection, scope: Scope, host_name: str, addresses: Iterable[str]) -> list[Listener]:
     """The listeners that a subsystem's network masks give a gateway with these addresses. They are not stored."""
     subsystem = scope.subsystem
-    if not subsystem.network_mask:
+    if not (networks := [names.parse_network(mask) for mask in masks_in_effect(config, subsystem)]):
         return []
-    networks = [names.parse_network(mask) for mask in subsystem.network_mask]
     port = subsystem.port or default_port(subsystem.secure_listeners)
     stored = {listener.socket for listener in scope.all(Listener) if listener.host_name == host_name}
     return [
@@ -34,14 +39,19 @@ def check_automatic_listeners(config: GatewaySection, subsystem: Subsystem) -> N
     for mask in subsystem.network_mask:
         names.parse_network(mask)
     require(
-        not (config.force_tls and subsystem.network_mask) or subsystem.secure_listeners,
+        not (config.force_tls and subsystem.listens_by_mask) or subsystem.secure_listeners,
         "This gateway has force_tls set: a network mask needs --secure-listeners",
+    )
+    require(
+        not (subsystem.network_mask and subsystem.use_group_config_network_masks),
+        f"{subsystem.subsystem_nqn} can have network masks of its own or the group's, not both",
     )
 
 
 def create(state: State, config: GatewaySection, listener: Listener, force: bool) -> Change:
     scope = state.existing(listener.subsystem_nqn)
     names.check_host_name("The host name", listener.host_name)
+    require(not scope.subsystem.use_group_config_network_masks, f"{scope.nqn} listens by the group's network masks")
     where = listener.socket
     require(not (listener.secure and listener.transport == "RDMA"), "TLS is for TCP listeners only")
     require(listener.secure or not config.force_tls, "This gateway has force_tls set: add --secure")

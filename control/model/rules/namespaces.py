@@ -117,7 +117,7 @@ def check_addition(state: State, config: GatewaySection, namespace: Namespace) -
         errno.E2BIG,
     )
     if namespace.no_auto_visible:
-        _check_masked_count(state, config)
+        _check_masked_count(scope, config)
     require(
         not namespace.encryption or scope.count(KmipEndpoint),
         f"{scope.nqn} has no KMIP server to fetch the passphrase from",
@@ -125,11 +125,11 @@ def check_addition(state: State, config: GatewaySection, namespace: Namespace) -
     )
 
 
-def _check_masked_count(state: State, config: GatewaySection) -> None:
+def _check_masked_count(scope: Scope, config: GatewaySection) -> None:
     limit = config.max_namespaces_with_netmask
     require(
-        sum(namespace.no_auto_visible for namespace in state.by_uuid.values()) < limit,
-        f"{limit} namespaces are already visible to selected hosts only (max_namespaces_with_netmask)",
+        sum(namespace.no_auto_visible for namespace in scope.all(Namespace)) < limit,
+        f"{limit} namespaces of {scope.nqn} are visible to selected hosts only (max_namespaces_with_netmask)",
         errno.E2BIG,
     )
 
@@ -147,6 +147,12 @@ def delete(state: State, nqn: str, nsid: int, confirmed: bool) -> Change:
 
 def update(state: State, nqn: str, nsid: int, **fields: Any) -> Change:
     return Change(put=(replace(state.existing(nqn).namespace(nsid), **fields),))
+
+
+def unpin(state: State, uuids: Collection[str]) -> Change:
+    """Of what an upstream gateway has pinned."""
+    found = (state.by_uuid.get(uuid.lower()) for uuid in uuids)
+    return Change(put=tuple(replace(each, pinned=False) for each in found if each and each.pinned))
 
 
 def refresh_size(state: State, nqn: str, nsid: int, stamp: str) -> Change:
@@ -172,7 +178,7 @@ def set_visibility(state: State, config: GatewaySection, nqn: str, nsid: int, vi
     if visible:
         require(force or not listed, f"Namespace {nsid} has a host list: use --force to drop it", errno.EBUSY)
     else:
-        _check_masked_count(state, config)
+        _check_masked_count(scope, config)
     return Change(put=(replace(namespace, no_auto_visible=not visible),), drop=listed)
 
 

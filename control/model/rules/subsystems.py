@@ -7,12 +7,13 @@ from control.model import names
 from control.model.config import GatewaySection
 from control.model.errors import require
 from control.model.rates import check_limits
-from control.model.records import MAX_NSID, KmipEndpoint, Limits, Namespace, Secret, Subsystem
+from control.model.records import MAX_NSID, KmipEndpoint, Limits, Listener, Namespace, Secret, Subsystem
 from control.model.rules.listeners import check_automatic_listeners
 from control.model.rules.procedures import check_deletable
-from control.model.state import Change, State
+from control.model.state import Change, Scope, State
 
 MAX_SERIAL_BYTES = 20
+MAX_MODEL_BYTES = 40
 
 
 def final_nqn(config: GatewaySection, nqn: str, append_group: bool) -> str:
@@ -24,16 +25,13 @@ def final_nqn(config: GatewaySection, nqn: str, append_group: bool) -> str:
     return nqn
 
 
-def check_max_namespaces(config: GatewaySection, wanted: int) -> None:
-    require(wanted <= MAX_NSID, f"A subsystem can have at most {MAX_NSID} namespaces")
-    limit = max(config.max_namespaces, config.max_namespaces_per_subsystem)
-    require(wanted <= limit, f"The group can have at most {limit} namespaces (max_namespaces)", errno.E2BIG)
-
-
 def create(state: State, config: GatewaySection, subsystem: Subsystem) -> Change:
     nqn, serial = subsystem.subsystem_nqn, subsystem.serial_number
     names.check_text("The serial number", serial, MAX_SERIAL_BYTES)
     require(serial.isascii(), f"The serial number {serial!r} is not ASCII")
+    names.check_text("The model name", subsystem.model_name, MAX_MODEL_BYTES)
+    require(subsystem.model_name.isascii(), f"The model name {subsystem.model_name!r} is not ASCII")
+    require(subsystem.max_namespaces <= MAX_NSID, f"A subsystem can have at most {MAX_NSID} namespaces")
     if subsystem.port:
         names.check_port(subsystem.port)
     require(not state.scope(nqn).exists, f"Subsystem {nqn} already exists", errno.EEXIST)
@@ -95,7 +93,20 @@ def add_network(state: State, config: GatewaySection, nqn: str, mask: str) -> Ch
     scope = state.existing(nqn)
     if network in map(names.parse_network, scope.subsystem.network_mask):
         return Change()
-    subsystem = replace(scope.subsystem, network_mask=(*scope.subsystem.network_mask, mask))
+    return _listen_by_mask(config, scope, replace(scope.subsystem, network_mask=(*scope.subsystem.network_mask, mask)))
+
+
+def use_group_masks(state: State, config: GatewaySection, nqn: str, use: bool) -> Change:
+    scope = state.existing(nqn)
+    if scope.subsystem.use_group_config_network_masks == use:
+        return Change()
+    if not use:
+        return Change(put=(replace(scope.subsystem, use_group_config_network_masks=False, network_mask=()),))
+    require(not scope.count(Listener), f"{nqn} has listeners of its own: delete them first")
+    return _listen_by_mask(config, scope, replace(scope.subsystem, use_group_config_network_masks=True))
+
+
+def _listen_by_mask(config: GatewaySection, scope: Scope, subsystem: Subsystem) -> Change:
     check_automatic_listeners(config, subsystem)
     require(
         not (subsystem.secure_listeners and scope.allows_any_host),
@@ -107,6 +118,7 @@ def add_network(state: State, config: GatewaySection, nqn: str, mask: str) -> Ch
 def delete_network(state: State, nqn: str, mask: str) -> Change:
     network = names.parse_network(mask)
     subsystem = state.existing(nqn).subsystem
+    require(not subsystem.use_group_config_network_masks, f"{nqn} listens by the group's network masks")
     masks = tuple(other for other in subsystem.network_mask if names.parse_network(other) != network)
     return Change(put=(replace(subsystem, network_mask=masks),)) if masks != subsystem.network_mask else Change()
 
@@ -136,6 +148,13 @@ def add_kmip_endpoints(state: State, endpoints: tuple[KmipEndpoint, ...]) -> Cha
     return Change(put=tuple(entry for entry in endpoints if not scope.get(KmipEndpoint, *entry.parts)))
 
 
-def delete_kmip_endpoints(state: State, endpoints: tuple[KmipEndpoint, ...]) -> Change:
+def delete_kmip_endpoints(state: State, endpoints: tuple[KmipEndpoint, ...], force: bool) -> Change:
     scope = state.existing(endpoints[0].subsystem_nqn)
-    return Change(drop=tuple(entry for entry in endpoints if scope.get(KmipEndpoint, *entry.parts)))
+    found = {entry for entry in endpoints if scope.get(KmipEndpoint, *entry.parts)}
+    if found and len(found) == scope.count(KmipEndpoint) and not force:
+        require(
+            not any(namespace.encryption for namespace in scope.all(Namespace)),
+            f"The encrypted namespaces of {scope.nqn} would have no key server: add another endpoint, or use --force",
+            errno.EBUSY,
+        )
+    return Change(drop=tuple(found))
