@@ -5,6 +5,8 @@ import contextlib
 import errno
 import functools
 import json
+import logging
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +17,8 @@ import rbd
 
 from control.model.config import Config
 from control.model.errors import GatewayError
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -71,10 +75,18 @@ class Cluster:
         self.group = config.gateway.group
         self.rados = connect(config, {"admin_socket": str(admin_socket or ""), "admin_socket_mode": "0600"})
         with ceph_errors(f"open pool {self.pool!r}"):
+            self._await_pool()
             self.ioctx = self.rados.open_ioctx(self.pool)
         # A watch counts as a write, and would wait for room.
         self.ioctx.set_osdmap_full_try()
         self.fsid: str = self.rados.get_fsid()
+
+    def _await_pool(self) -> None:
+        """Rook starts a gateway while it is still making the pool."""
+        if not self.rados.pool_exists(self.pool):
+            log.warning("Waiting for pool %r ([ceph] pool), which does not exist", self.pool)
+            while not self.rados.pool_exists(self.pool):
+                time.sleep(1)
 
     def group_object(self, suffix: str) -> "OmapObject":
         return OmapObject(self.ioctx, ".".join(filter(None, ("nvmeof", self.group, suffix))))
