@@ -102,6 +102,8 @@ ENV PATH=/opt/nvmeof/bin:$PATH
 ENTRYPOINT ["nvmeof-cli"]
 
 FROM cli-base AS cli
+LABEL org.opencontainers.image.version=2.0.0 org.opencontainers.image.licenses=LGPL-2.1-or-later
+COPY LICENSE NOTICE /usr/share/doc/ceph-nvmeof/
 COPY --from=package /package /opt/nvmeof
 
 # The one-container Ceph cluster of docker-compose.yaml.
@@ -122,13 +124,23 @@ WORKDIR /src
 ENTRYPOINT ["python3", "-m", "control"]
 CMD ["-c", "/src/ceph-nvmeof.conf"]
 
+# What NOTICE says that the target is linked with.
+FROM source AS notices
+COPY LICENSE NOTICE /notices/
+RUN cd /source && cp -r --parents spdk/LICENSE spdk/licenses spdk/dpdk/license spdk/isa-l/LICENSE \
+    spdk/isa-l-crypto/LICENSE spdk/intel-ipsec-mb/LICENSE spdk/libvfio-user/LICENSE /notices/
+
 FROM gateway-base AS nic
+LABEL org.opencontainers.image.version=2.0.0 org.opencontainers.image.licenses=LGPL-2.1-or-later
+COPY --from=notices /notices /usr/share/doc/ceph-nvmeof
 COPY --from=nic-target /usr/local/bin/nic_tgt /usr/local/bin/
 COPY --from=package /package /opt/nvmeof
 ENTRYPOINT ["nvmeof-nic"]
 CMD []
 
 FROM gateway-base AS gateway
+LABEL org.opencontainers.image.version=2.0.0 org.opencontainers.image.licenses=LGPL-2.1-or-later
+COPY --from=notices /notices /usr/share/doc/ceph-nvmeof
 COPY --from=beacon /usr/local/bin/nvmeof-beacon /usr/local/bin/
 COPY --from=target /usr/local/bin/nvmf_tgt /usr/local/bin/
 COPY --from=package /package /opt/nvmeof

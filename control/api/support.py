@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from control import logs
+from control import __version__, logs
 from control.api.calls import rpc
 from control.api.proto import operations_pb2 as pb
 from control.ha.node import Node
@@ -58,6 +58,7 @@ async def get_support_files(node: Node, _request: pb.get_support_files_req) -> p
     questions |= {f"ceph_{name}": partial(_threads, node.cluster.ask_monitor, name) for name in _MONITOR_COMMANDS}
     parts = dict(zip(questions, await asyncio.gather(*map(_gather, questions.values())), strict=True))
     parts |= {
+        "version": __version__,
         "settings": _settings(node),
         "roster": node.roster,
         "unstored_events": list(node.events.unstored),

@@ -14,7 +14,7 @@ from control.cli.client import Client, Refused
 from control.cli.group import ask_all
 from control.cli.history import as_line
 from control.cli.output import Output, as_dict
-from control.cli.special import CLI_VERSION
+from control.cli.special import FULL_VERSION
 from control.model.names import without_keys
 
 FOR_THE_GROUP: dict[str, dict[str, Any]] = {"get_configuration": {}, "list_events": {"count": 10_000}}
@@ -47,7 +47,7 @@ def _safe(name: str) -> str:
 
 def _gather(client: Client) -> tuple[dict[str, str], list[str]]:
     client.require("get_gateway_info")
-    files, missing = {"cli_version.txt": CLI_VERSION}, []
+    files, missing = {"cli_version.txt": FULL_VERSION}, []
 
     def add(folder: str, rpc: str, reply: Any) -> None:
         if reply.error_message:

@@ -85,7 +85,7 @@ def parse(root: Parser) -> argparse.Namespace:
         for flag in global_flags():
             flag.options["default"] = argparse.SUPPRESS
             late.add_flags([flag])
-        late.add_argument("--version", action="version", version=f"CLI version: {special.CLI_VERSION}")
+        late.add_argument("--version", action="version", version=special.FULL_VERSION)
         late.parse_args(rest, args)
     return args
 

@@ -7,12 +7,13 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from control import VERSION
+from control import VERSION, __version__
 from control.api.proto import gateway_pb2 as pb
 from control.cli.client import Client
 from control.cli.output import Output, as_dict
 
 CLI_VERSION = os.environ.get("NVMEOF_VERSION") or VERSION
+FULL_VERSION = f"CLI version: {CLI_VERSION} (package {__version__})"
 
 
 def lazy(module: str, function: str) -> Callable[[Client, Output, Namespace], int]:

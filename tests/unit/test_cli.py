@@ -47,7 +47,7 @@ def cli():
         ("ns add -n x -p p -i i -c --size 10737418240", 2, "10737418240B is bytes"),
         ("ns list --format json", errno.EINVAL, '"status": 22'),
         ("ns list --formats", 2, "unrecognized"),
-        ("--version", 0, "CLI version: "),
+        ("--version", 0, "CLI version: 1.8.2 (package 2."),
         ("--ver listener add --ver -n x -t gw -a ::1", errno.EINVAL, "No answer"),
         ("gw drain --server-address 127.0.0.1,::1", 2, "--gateway"),
         ("ns del -n x --nsid 4294967296", 2, "4294967295"),
