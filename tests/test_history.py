@@ -125,4 +125,4 @@ def test_events_and_the_bundle_answer_while_ceph_does_not(lab, tmp_path):
         assert "Ceph does not answer" in reply.error_message
         assert gateway.cli_json("support-bundle", "--file", tmp_path / "bundle")["missing"]
     with tarfile.open(tmp_path / "bundle") as archive:
-        assert any(name.endswith("/roster.json") for name in archive.getnames())
+        assert sum(name.endswith("/roster.json") for name in archive.getnames()) == 2
