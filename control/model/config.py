@@ -50,7 +50,7 @@ class GatewaySection(Struct, frozen=True):
     rebalance_period_sec: Annotated[float, Meta(ge=0, le=86400)] = 7
     max_ns_to_change_lb_grp: Amount = 8
     max_gws_in_grp: Annotated[int, Meta(ge=1, le=MAX_GATEWAYS)] = MAX_GATEWAYS
-    max_subsystems: Count = 128
+    max_subsystems: Count = 1024
     max_namespaces: Count = 4096
     max_namespaces_per_subsystem: Annotated[int, Meta(ge=1, le=2048)] = 512
     max_hosts: Count = 2048
