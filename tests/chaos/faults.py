@@ -12,6 +12,7 @@ from control.model.records import QOS_LIMITS
 
 from .checker import BLOCK, OBJECT_BLOCKS
 from .cluster import OSDS
+from .honesty import STUCK_S
 from .hosts import QUEUES
 from .troubles import TROUBLES
 
@@ -60,6 +61,12 @@ def one_osd(action, mend, chaos, random):
     chaos.lab.osd(index, action)
     yield f"{action} osd.{index}"
     chaos.lab.osd(index, mend)
+
+
+def osd_freeze(chaos, random):
+    """Long enough for the check of health to begin."""
+    chaos.hold_at_least(STUCK_S + 3)
+    yield from one_osd("pause", "resume", chaos, random)
 
 
 def osd_out(chaos, random):
@@ -211,6 +218,7 @@ _SINGLE = {
     "kill-all": kill_all,
     "osd-restart": functools.partial(one_osd, "kill", "start"),
     "osd-pause": functools.partial(one_osd, "pause", "resume"),
+    "osd-freeze": osd_freeze,
     "osd-out": osd_out,
     "mon-restart": mon_restart,
     "pg-num": pg_num,
