@@ -155,3 +155,11 @@ RUN --mount=type=secret,id=ca pip-install /opt/scratch --target /podman-compose 
 
 FROM base AS promtool
 RUN apt-install promtool
+
+FROM lab-tools AS hypervisor-packages
+RUN apt-install libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients syslinux syslinux-common mtools dosfstools fdisk
+
+# libvirt, and a disk image for guests that boot from a SmartNIC's volume.
+FROM hypervisor-packages AS hypervisor
+COPY tests/hypervisor/ /usr/local/lib/hypervisor/
+RUN /usr/local/lib/hypervisor/make-golden-image /golden.img

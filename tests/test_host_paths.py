@@ -1,14 +1,12 @@
 """Namespaces stay where their hosts can reach them, and `status` names a host that cannot."""
 
-import time
-
 import pytest
 from support.credentials import certificate, dhchap_key
 from support.load import verified_io
 from support.management import OTHER_HOST
 from support.nvme import HOST_NQN, Multipath
 from support.roster import incarnations, read_roster
-from support.waiting import wait_for
+from support.waiting import holds, wait_for
 
 pytestmark = pytest.mark.lab(gateways=2)
 
@@ -21,12 +19,6 @@ def served(gateway):
 
 def problems(gateway):
     return [(each.gateway, each.kind, each.object) for each in gateway.api.get_status().problems]
-
-
-def holds(condition, seconds):
-    deadline = time.monotonic() + seconds
-    wait_for(lambda: not condition() or time.monotonic() > deadline, interval_s=0.2)
-    return time.monotonic() > deadline
 
 
 def listen(gateway, nqn):

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import struct
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +17,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from support.card import HOST_NQN, Card
 from support.commands import run
 from support.credentials import KeyServer, certificate, dhchap_key, tls_key
-from support.vhost import READ, WRITE, DiskError
+from support.vhost import DISCARD, READ, WRITE, DiskError, ReconnectingDisk
 from support.waiting import wait_for
+from support.writer import Writer
 
 MIB = 1 << 20
 NEWLINE = b"\n"
@@ -88,7 +90,7 @@ def test_a_refused_attach_says_why_and_leaves_nothing(lab, card):
     closed = lab.export(nqn=lab.subsystem(host="nqn.2016-06.io.spdk:other"), wait=False)
     refused(card, errno.EACCES, HOST_NQN, "a", closed)
     refused(card, errno.ENOPROTOOPT, "tcp only", "a", export, "--transport", "rdma")
-    refused(card, errno.EINVAL, "1 to 20 letters", "../a", export)
+    refused(card, errno.EINVAL, "1 to 64 letters", "../a", export)
     refused(card, errno.EINVAL, "name of a file", "a", export, "--key-file", "../state/volumes.json")
     refused(card, errno.EINVAL, "snap_socket", "a", export, front_end="snap-nvme")
     for front_end, path in (("vhost-user", card.disks / "busy"), ("vfio-user", card.disks / "busy/cntrl")):
@@ -106,6 +108,106 @@ def test_a_refused_attach_says_why_and_leaves_nothing(lab, card):
     refused(card, errno.EEXIST, "another front_end", "a", export)
     assert card.detach("a") == {"status": 0, "error_message": ""}
     assert card.remains() == []
+
+
+def test_a_volume_with_a_long_name_is_attached_by_uuid(lab, card):
+    other = lab.export()
+    export = lab.export(nqn=other.nqn)
+    name, by_uuid = f"volume-{export.uuid}".ljust(64, "x"), replace(export, nsid=0, uuid=export.uuid.upper())
+    volume = card.attach(name, by_uuid)
+    assert (volume["nsid"], volume["uuid"]) == (export.nsid, export.uuid)
+    assert card.attach(name, by_uuid) == card.attach(name, export) == volume
+    disk = card.disk(name)
+    disk.write(0, PLAINTEXT)
+    assert (disk.serial, lab.image_bytes(export.image)[: len(PLAINTEXT)]) == (name[:20], PLAINTEXT)
+    refused(card, errno.EEXIST, "the same", name[:21], other)
+    refused(card, errno.EINVAL, "bare UUID", other.uuid, other)
+
+
+@pytest.mark.long
+def test_a_uuid_finds_only_a_free_namespace_of_the_subsystem_that_was_named(lab, card):
+    first, second = (replace(lab.export(), nsid=0) for _ in range(2))
+    card.attach("first", first)
+    refused(card, errno.EEXIST, "as volume first", "again", first)
+    refused(card, errno.EEXIST, "another uuid", "first", replace(first, uuid=second.uuid))
+    refused(card, errno.EINVAL, "not a UUID", "second", replace(second, uuid="first"))
+    refused(card, errno.EINVAL, "not both", "second", second, "--nsid", 1)
+    neighbour = lab.export(nqn=first.nqn)
+    wait_for(lambda: any(bdev["uuid"] == neighbour.uuid for bdev in card.spdk("bdev_get_bdevs")))
+    refused(card, errno.ENODEV, neighbour.uuid, "second", replace(second, uuid=neighbour.uuid))
+    key = ("--key-file", card.key("key", os.urandom(64)), "--init-encryption")
+    card.attach("s" * 64, second, *key, front_end="vfio-user")
+    volumes = card.volumes()
+    card.kill("nic_tgt")
+    wait_for(lambda: card.volumes() == volumes)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["namespace", "encrypted", "image"])
+def test_a_read_only_volume_is_never_changed(lab, card, kind):
+    lab.rbd("create", "data", "--size=8M")
+    source = "data" if kind == "image" else lab.export(image="data")
+    key = ("--key-file", card.key("key", os.urandom(64))) if kind == "encrypted" else ()
+    card.attach("data", source, *key, *(["--init-encryption"] if key else []))
+    with card.disk("data") as disk:
+        disk.write(0, PLAINTEXT)
+    refused(card, errno.EEXIST, "another read_only", "data", source, *key, "--read-only")
+    card.detach("data")
+    wait_for(lambda: not card.remains())
+    before = lab.image_bytes("data")
+
+    def stored_format():
+        return json.loads((card.home / "state/volumes.json").read_text())["format"]
+
+    assert card.attach("data", source, *key, "--read-only")["read_only"]
+    assert stored_format() == 2, "the first release would make it writable"
+    card.kill("nvmeof-nic")
+    card.kill("nic_tgt")
+    card.wait_state("data")
+    with card.disk("data") as disk:
+        for change in (
+            lambda: disk.write(0, bytes(512)),
+            lambda: disk.write_zeroes(0, 4096),
+            lambda: disk.execute(DISCARD, 0, struct.pack("<QI4x", 0, 8192)),
+        ):
+            with pytest.raises(DiskError):
+                change()
+        assert disk.read(0, len(PLAINTEXT)) == PLAINTEXT
+    assert lab.image_bytes("data") == before
+    if kind == "image":
+        with lab.image("data") as image:
+            image.write(PLAINTEXT[::-1], 0)
+        with card.disk("data") as disk:
+            assert disk.read(0, len(PLAINTEXT)) == PLAINTEXT[::-1]
+    card.detach("data")
+    wait_for(lambda: not card.remains())
+    assert stored_format() == 1
+
+
+@pytest.mark.long
+def test_a_detach_needs_force_while_the_host_does_io(lab, card):
+    card.attach("data", lab.export())
+
+    def assert_refused():
+        reply = card.call("detach", "--name", "data", check=False)
+        assert (reply["status"], "--force" in reply["error_message"]) == (errno.EBUSY, True)
+
+    with ReconnectingDisk(card.disks / "data") as disk, Writer(disk, 1) as writer:
+        writer.progress()
+        assert_refused()
+        writer.progress()
+    disk = card.disk("data")
+    with lab.osds_paused():
+        disk.submit(WRITE, 0, PLAINTEXT)
+        assert_refused()
+    disk.wait()
+    lab.gateway.kill()
+    disk.submit(WRITE, 0, PLAINTEXT)
+    card.wait_state("data", "waiting")
+    assert_refused()
+    card.detach("data", "--force")
+    with pytest.raises(DiskError):
+        disk.wait()
 
 
 def test_encryption_hides_the_data_and_refuses_any_other_key(lab, card):
@@ -332,7 +434,7 @@ def test_deep_queues_outlast_a_frozen_gateway_and_a_detach_needs_no_path(lab, ca
     disk = card.disk("other")
     disk.submit(WRITE, 0, PLAINTEXT)
     card.wait_state("other", "waiting")
-    card.detach("other")
+    card.detach("other", "--force")
     with pytest.raises(DiskError):
         disk.wait()
     disk.close()

@@ -23,7 +23,7 @@ _IOPS_STEP = 1000
 _SCRAPE_WAIT_SEC = 8
 _LIMITS = ("rw_ios_per_second", "rw_mbytes_per_second", "r_mbytes_per_second", "w_mbytes_per_second")
 _REMOTE_FIELDS = {"discovery_address", "discovery_port", "subsystem_nqn", "nsid", "transport", "psk_file"}
-_REMOTE_FIELDS |= {"dhchap_key_file", "dhchap_ctrlr_key_file"}
+_REMOTE_FIELDS |= {"dhchap_key_file", "dhchap_ctrlr_key_file", "uuid"}
 _COUNTERS = {
     "reads_completed": ("num_read_ops", "Reads completed"),
     "writes_completed": ("num_write_ops", "Writes completed"),
@@ -37,8 +37,9 @@ rpc = Registry()
 
 
 def _parse_remote(request: pb.attach_volume_req) -> Remote:
-    complete = request.discovery_address and request.subsystem_nqn and request.nsid
-    require(complete, "Give a discovery address, a subsystem and an NSID, or else an RBD image")
+    complete = request.discovery_address and request.subsystem_nqn and (request.nsid or request.uuid)
+    require(complete, "Give a discovery address, a subsystem and an NSID or a UUID, or else an RBD image")
+    require(not (request.nsid and request.uuid), "Give an NSID or a UUID, not both")
     names.check_nqn("The subsystem's NQN", request.subsystem_nqn, strict=False)
     names.check_port(port := request.discovery_port or _DISCOVERY_PORT)
     keys = request.dhchap_key_file, request.dhchap_ctrlr_key_file, request.psk_file
@@ -59,6 +60,7 @@ def _parse(request: pb.attach_volume_req) -> Request:
     require(not (request.rbd and given & _REMOTE_FIELDS), "An RBD image takes none of the settings for a gateway")
     require(not (request.key_file and request.kmip_key), "Give a key file or a KMIP key, not both")
     require(request.key_file or request.kmip_key or not request.init_encryption, "Encryption needs a key")
+    require(not (request.read_only and request.init_encryption), "Encryption cannot be started on a read-only volume")
     iops, *bandwidths = (getattr(request, name) for name in _LIMITS)
     require(max(iops, *bandwidths) < 1 << 43, "A QoS limit must be below 2**43")
     volume = Volume(
@@ -66,6 +68,8 @@ def _parse(request: pb.attach_volume_req) -> Request:
         front_end,
         request.device.lower() if front_end.is_snap else request.device,
         nsid=request.nsid,
+        wanted_uuid=request.uuid and records.parse_uuid(request.uuid),
+        read_only=request.read_only,
         image=records.parse_image(request.rbd) if request.rbd else None,
         key_file=request.key_file,
         kmip_key=request.kmip_key,
@@ -90,6 +94,8 @@ def _describe(agent: Agent, found: Health) -> pb.nic_volume:
         device=volume.device if volume.front_end.is_snap else str(virtual.socket(volume)),
         disk_nsid=volume.disk_nsid,
         qemu_arguments=() if volume.front_end.is_snap else virtual.qemu_arguments(volume),
+        libvirt_xml="" if volume.front_end.is_snap else virtual.libvirt_xml(volume),
+        read_only=volume.read_only or found.disk.get("driver_specific", {}).get("read_only"),
         **dict(zip(_LIMITS, astuple(volume.limits), strict=True)),
     )
     if link := agent.store.card.links.get(volume.link):
@@ -113,7 +119,7 @@ async def attach_volume(agent: Agent, request: pb.attach_volume_req) -> pb.nic_v
 @rpc.change
 async def detach_volume(agent: Agent, request: pb.detach_volume_req) -> pb.nic_reply:
     records.check_name("The volume's name", request.volume)
-    return pb.nic_reply(error_message=await agent.detach(request.volume))
+    return pb.nic_reply(error_message=await agent.detach(request.volume, request.force))
 
 
 @rpc.read

@@ -5,6 +5,7 @@
 
 import errno
 import shlex
+import textwrap
 from argparse import Namespace
 from typing import Any
 
@@ -14,6 +15,7 @@ from control.cli.output import Output
 from control.cli.table import Column
 
 SHARED_MEMORY = "-object memory-backend-memfd,id=ram,size=SIZE,share=on -machine q35,memory-backend=ram"
+LIBVIRT_MEMORY = '<memoryBacking><source type="memfd"/><access mode="shared"/></memoryBacking>'
 LIMITS = {"rw-ios": "requests", "rw-megabytes": "MiB", "r-megabytes": "MiB read", "w-megabytes": "MiB written"}
 
 
@@ -49,6 +51,10 @@ def attached(out: Output, args: Namespace, reply: Any) -> None:
     if volume.qemu_arguments:
         out.line(f"QEMU arguments:\n  {shlex.join(volume.qemu_arguments)}")
         out.line(f"The machine's memory must be shared:\n  {SHARED_MEMORY}")
+    if volume.libvirt_xml:
+        use = "in <domain>" if volume.disk_nsid else "for `virsh attach-device` or <devices>, with a free target"
+        out.line(f"libvirt's XML, {use}:\n{textwrap.indent(volume.libvirt_xml, '  ')}")
+        out.line(f"The domain's memory must be shared:\n  {LIBVIRT_MEMORY}")
 
 
 def listing(out: Output, args: Namespace, reply: Any) -> None:
@@ -56,7 +62,8 @@ def listing(out: Output, args: Namespace, reply: Any) -> None:
         Column("Volume", "volume"), Column("State", "state"),
         Column("Size", lambda volume: values.rounded_size(volume.size) if volume.size else ""),
         Column("Source", source), Column("Front end", "front_end"), Column("Device", place, 1),
-        Column("Encrypted", "encrypted", 2), Column("Limits", limits, 3), Column("UUID", "uuid", 4),
+        Column("Encrypted", "encrypted", 2), Column("Read-only", "read_only", 2), Column("Limits", limits, 3),
+        Column("UUID", "uuid", 4),
     ]
     out.table("Volumes", columns, reply.volumes, "No volumes")
 
@@ -73,7 +80,7 @@ def key_file(name: str, what: str) -> Flag:
     return Flag(name, f"{what}: a file in the card's key folder", metavar="NAME")
 
 
-VOLUME = Flag("--name", "the volume's name on the card, and its disk's serial number", "volume", required=True)
+VOLUME = Flag("--name", "the volume's name; its first 20 characters are the serial number", "volume", required=True)
 
 ACTIONS = {
     "attach": Action("Present a namespace or an image to the host as a local disk", "attach_volume", [
@@ -84,6 +91,8 @@ ACTIONS = {
         Flag("--discovery-port", "default 8009", type=values.port),
         Flag("--subsystem -n", "the subsystem's NQN", metavar="NQN"),
         Flag("--nsid", "the namespace's ID", type=values.nsid),
+        Flag("--uuid", "the namespace's UUID, in place of --nsid"),
+        switch("--read-only", "refuse the host's writes"),
         choice("--transport", "default tcp", "tcp rdma"),
         key_file("--dhchap-key-file", "this host's DH-HMAC-CHAP key"),
         key_file("--dhchap-ctrlr-key-file", "the subsystem's DH-HMAC-CHAP key"),
@@ -95,7 +104,10 @@ ACTIONS = {
         *(Flag(f"--{name}-per-second", f"{unit} per second; default no limit", limit_field(name), type=values.rate,
                metavar="N") for name, unit in LIMITS.items()),
     ], attached, hints={errno.ENOENT: "", errno.ENODEV: "`namespace list` on a gateway shows each NSID."}),
-    "detach": Action("Remove a disk; its data stays", "detach_volume", [VOLUME], "Detaching volume {volume}"),
+    "detach": Action("Remove a disk; its data stays", "detach_volume", [
+        VOLUME,
+        switch("--force", "even while the host is doing I/O, which then fails"),
+    ], "Detaching volume {volume}"),
     "list": Action("List the volumes", "list_volumes", [], listing),
     "status": Action("Show the card's host NQN, and each volume's paths", "get_nic_status", [], status),
     "forget_paths": Action("Stop retrying gateways that have gone for good", "forget_paths", [], "Forgetting paths"),

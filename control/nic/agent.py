@@ -21,7 +21,7 @@ from control.nic import directory
 from control.nic.front_ends import MAX_NAMESPACES
 from control.nic.keys import Keys
 from control.nic.paths import LINK_PREFIX, Paths
-from control.nic.records import Access, Link, Path, Phase, Volume
+from control.nic.records import SERIAL_BYTES, Access, Link, Path, Phase, Volume
 from control.nic.spdk import Application, OwnApplication
 from control.nic.store import Store
 from control.nic.volumes import Volumes
@@ -111,11 +111,24 @@ class Agent:
             finally:
                 self.volumes.may_initialize.discard(name)
 
-    async def detach(self, name: str) -> str:
+    async def detach(self, name: str, force: bool) -> str:
         """Returns a warning if the volume has not gone yet."""
         async with self._requests[name]:
             require(name in self.store.card.volumes, f"There is no volume {name!r}", errno.ENOENT)
+            if not force:
+                await self._check_unused(self.store.card.volumes[name])
             return await self._remove(name)
+
+    async def _check_unused(self, volume: Volume) -> None:
+        advice = "unmount it first, or add --force, which fails its I/O"
+        try:
+            async with asyncio.timeout(_DETACH_SEC):
+                in_use = volume.phase == Phase.ATTACHED and await self.volumes.is_in_use(volume)
+        except TimeoutError:
+            raise GatewayError(errno.EBUSY, f"SPDK does not say whether {volume.name} is in use: {advice}") from None
+        except GatewayError:
+            return  # There is no disk.
+        require(not in_use, f"The host is doing I/O on volume {volume.name}: {advice}", errno.EBUSY)
 
     def _job(self, name: str) -> Job:
         return Job(self.volumes.apply, (name,))
@@ -165,7 +178,8 @@ class Agent:
     async def _check_repeat(self, known: Volume, request: Request) -> None:
         wanted, link = request.volume, self.store.card.links.get(known.link)
         require(known.phase != Phase.DETACHING, f"Volume {known.name} is still being detached", errno.EBUSY)
-        fields = ("front_end", "nsid", "key_file", "kmip_key", *(["device"] if wanted.device else []))
+        wanted = replace(wanted, uuid=wanted.wanted_uuid, device=wanted.device or known.device)
+        fields = ("front_end", "uuid" if wanted.uuid else "nsid", "key_file", "kmip_key", "read_only", "device")
         differing = [field for field in fields if getattr(known, field) != getattr(wanted, field)]
         if not await self._same_image(known, wanted):
             differing.append("image")
@@ -216,7 +230,7 @@ class Agent:
             volume = replace(volume, uuid=self._image_uuid(volume))
         for other in self.store.card.volumes.values():
             same_image = other.image_id == volume.image_id if other.image_id else other.image == volume.image
-            same = same_image and (other.link, other.nsid) == (volume.link, volume.nsid)
+            same = same_image and (other.link, other.nsid) == (volume.link, volume.nsid) and not volume.wanted_uuid
             require(not same, f"It is attached already, as volume {other.name}", errno.EEXIST)
         self.store.add(volume, link)
 
@@ -251,6 +265,12 @@ class Agent:
         if not kind.is_snap and not sharers:
             self.volumes.virtual.check_vacant(volume)
         if not kind.is_nvme:
+            # A host has nothing else to tell virtio disks apart by.
+            twin = next(
+                (each.name for each in others if not each.front_end.is_nvme and each.serial == volume.serial), ""
+            )
+            why = f"A serial number is a name's first {SERIAL_BYTES} characters, and volume {twin} has the same"
+            require(not twin, why, errno.EEXIST)
             return volume
         require(len(sharers) < MAX_NAMESPACES, f"{volume.device} has {MAX_NAMESPACES} volumes already", errno.E2BIG)
         taken_nsids.update(each.disk_nsid for each in (others if kind.is_snap else sharers) if each.front_end == kind)

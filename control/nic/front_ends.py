@@ -8,9 +8,10 @@ import json
 import socket
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.sax.saxutils import quoteattr
 
 from control.model.errors import GatewayError, require
-from control.nic.records import FrontEnd, Volume
+from control.nic.records import SERIAL_BYTES, FrontEnd, Volume
 from control.nic.spdk import Application
 
 MAX_NAMESPACES = 64
@@ -21,6 +22,17 @@ _TRANSPORTS = {
     "VFIOUSER": {"max_queue_depth": 1024},
     "TCP": {"max_io_size": 1 << 20, "io_unit_size": 128 << 10, "in_capsule_data_size": 16 << 10},
 }
+_LIBVIRT_QEMU = "http://libvirt.org/schemas/domain/qemu/1.0"
+# libvirt hands PCI slots out from the lowest, and does not know that a vfio-user device has one.
+_LIBVIRT_SLOT = "0x18"
+_LIBVIRT_DISK = """\
+<disk type="vhostuser" device="disk" snapshot="no">
+  <driver name="qemu" type="raw"/>
+  <source type="unix" path={path}>
+    <reconnect enabled="yes" timeout="1"/>
+  </source>
+  <target dev="vdb" bus="virtio"/>
+</disk>"""
 
 
 class Host(NamedTuple):
@@ -48,7 +60,7 @@ class Subsystems:
                 await call("nvmf_create_transport", trtype=transport, **_TRANSPORTS[transport])
         async with self._locks[nqn(name)]:
             if not (found := await self.find(name) or {}):
-                identity = {"serial_number": volume.device[:20], "model_number": "Ceph volume"}
+                identity = {"serial_number": volume.device[:SERIAL_BYTES], "model_number": "Ceph volume"}
                 limits = {"max_namespaces": MAX_NAMESPACES, "allow_any_host": host is None}
                 await call("nvmf_create_subsystem", nqn=nqn(name), **identity, **limits)
             if host and not found.get("hosts"):
@@ -81,13 +93,26 @@ class VirtualFrontEnds:
         place = self._folder / volume.device
         return place / "cntrl" if volume.front_end == FrontEnd.VFIO_USER else place
 
-    def qemu_arguments(self, volume: Volume) -> list[str]:
+    def qemu_arguments(self, volume: Volume, **properties: str) -> list[str]:
         name, path = f"disk-{volume.device}", str(self.socket(volume))
         if volume.front_end == FrontEnd.VFIO_USER:
             device = {"driver": "vfio-user-pci", "id": name, "socket": {"type": "unix", "path": path}}
-            return ["-device", json.dumps(device, separators=(",", ":"))]
+            return ["-device", json.dumps(device | properties, separators=(",", ":"))]
         chardev = f"socket,id={name},path={path.replace(',', ',,')},reconnect-ms=500"
         return ["-chardev", chardev, "-device", f"vhost-user-blk-pci,id={name},chardev={name}"]
+
+    def libvirt_xml(self, volume: Volume) -> str:
+        """libvirt has no element for a vfio-user device, and can only pass QEMU's arguments on."""
+        if volume.front_end == FrontEnd.VFIO_USER:
+            words = self.qemu_arguments(volume, addr=_LIBVIRT_SLOT)
+            arguments = "".join(f"  <qemu:arg value={quoteattr(word)}/>\n" for word in words)
+            return f'<qemu:commandline xmlns:qemu="{_LIBVIRT_QEMU}">\n{arguments}</qemu:commandline>'
+        return _LIBVIRT_DISK.format(path=quoteattr(str(self.socket(volume))))
+
+    async def is_plugged_in(self, volume: Volume) -> bool:
+        if volume.front_end == FrontEnd.VHOST_USER:
+            return bool((await self._vhost(volume)).get("sessions"))
+        return bool(await self._app.call("nvmf_subsystem_get_controllers", nqn=nqn(volume.device)))
 
     def check_vacant(self, volume: Volume) -> None:
         """SPDK would take a live socket over. One that a dead process left behind is removed."""

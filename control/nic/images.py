@@ -55,7 +55,8 @@ class Images:
             **image.target_parameters(),
             block_size=512,
             direct=self._config.spdk.direct_path,
-            exclusive=True,
+            read_only=volume.read_only,
+            exclusive=not volume.read_only,
         )
 
     async def _drop_idle_client(self) -> bool:

@@ -9,8 +9,12 @@ from control.model import names
 from control.model.errors import require
 from control.model.records import ImageId, ImageSpec
 
-# A volume's name is its disk's serial number, which both NVMe and virtio hold to 20 bytes.
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,19}")
+# Both NVMe and virtio hold a serial number to this.
+SERIAL_BYTES = 20
+
+# A socket's path has room for it.
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 
 
 class FrontEnd(StrEnum):
@@ -84,6 +88,9 @@ class Volume(Struct, frozen=True):
     image_id: ImageId | None = None
     # Learnt at the first attach. From then on it is what finds the namespace, since an NSID can be reused.
     uuid: str = ""
+    # What the first attach looks for, where it was given no NSID.
+    wanted_uuid: str = ""
+    read_only: bool = False
     key_file: str = ""
     kmip_key: str = ""
     limits: Limits = field(default_factory=Limits)
@@ -94,9 +101,13 @@ class Volume(Struct, frozen=True):
         return bool(self.key_file or self.kmip_key)
 
     @property
+    def serial(self) -> str:
+        return self.name[:SERIAL_BYTES]
+
+    @property
     def runs_in_snap(self) -> bool:
         """SNAP's own initiator serves it. Any other volume needs code that only our SPDK application has."""
-        return self.front_end.is_snap and not self.encrypted and not self.image
+        return self.front_end.is_snap and not (self.encrypted or self.image or self.read_only)
 
 
 class Card(Struct):
@@ -110,7 +121,14 @@ class Card(Struct):
 
 
 def check_name(what: str, name: str) -> None:
-    require(_NAME.fullmatch(name), f"{what} {name!r} must be 1 to 20 letters, digits, '-' or '_'")
+    require(_NAME.fullmatch(name), f"{what} {name!r} must be 1 to 64 letters, digits, '-' or '_'")
+    # SPDK finds block devices by name and by UUID alike, so the host could be given another volume, or ciphertext.
+    require(not _UUID.fullmatch(name), f"{what} cannot be a bare UUID: use one such as volume-{name}")
+
+
+def parse_uuid(text: str) -> str:
+    require(_UUID.fullmatch(text), f"{text!r} is not a UUID")
+    return text.lower()
 
 
 def parse_image(text: str) -> ImageSpec:

@@ -48,7 +48,7 @@ class Snap:
                 require(await self._is_our_virtio(volume, function), f"{volume.device} is in use", errno.EADDRINUSE)
             else:
                 place = {"vhca_id": function["vhca_id"]}
-                await self._app.call("virtio_blk_controller_create", **place, bdev=bdev, vblk_id=volume.name)
+                await self._app.call("virtio_blk_controller_create", **place, bdev=bdev, vblk_id=volume.serial)
 
     async def withdraw(self, volume: Volume, device_shared: bool) -> None:
         async with self._lock:
@@ -59,7 +59,7 @@ class Snap:
                 await self._app.call("virtio_blk_controller_destroy", ctrl_id=function["ctrl_id"], force=True)
 
     async def _is_our_virtio(self, volume: Volume, function: dict[str, Any]) -> bool:
-        wanted = function.get("ctrl_id"), volume.name
+        wanted = function.get("ctrl_id"), volume.serial
         return any(
             (each["ctrl_id"], each["vblk_id"]) == wanted for each in await self._app.call("virtio_blk_controller_list")
         )

@@ -12,6 +12,8 @@ from control.model.errors import GatewayError, require
 from control.nic.records import Card, Link, Volume
 
 _FORMAT = 1
+# Only while a volume is read-only: the first release would make it writable, and so must refuse the file.
+_READ_ONLY_FORMAT = 2
 
 
 class Store:
@@ -29,10 +31,12 @@ class Store:
             raise GatewayError(errno.EBUSY, f"Another agent is using {folder}") from None
         except (OSError, msgspec.DecodeError) as error:
             raise GatewayError(errno.EIO, f"Cannot load {self._path}: {error}") from None
-        require(self.card.format == _FORMAT, f"{self._path} was written by a newer agent")
+        require(self.card.format in (_FORMAT, _READ_ONLY_FORMAT), f"{self._path} was written by a newer agent")
 
     def commit(self, card: Card) -> None:
         """Takes effect only once it would survive a power cut."""
+        read_only = any(volume.read_only for volume in card.volumes.values())
+        card = msgspec.structs.replace(card, format=_READ_ONLY_FORMAT if read_only else _FORMAT)
         draft = self._path.with_suffix(".new")
         try:
             with draft.open("wb") as file:

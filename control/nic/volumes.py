@@ -3,6 +3,7 @@
 In our application a volume is: the namespace or image, [a disk that skips the label, AES-XTS,] the disk, its front end.
 """
 
+import asyncio
 import base64
 import contextlib
 import errno
@@ -24,6 +25,8 @@ from control.nic.snap import Snap
 from control.nic.spdk import Application, disk_folder
 from control.nic.store import Store
 from control.target.rpc import TargetError
+
+_WATCH_SEC = 1
 
 
 class Volumes:
@@ -51,6 +54,17 @@ class Volumes:
         elif volume:
             await self._assemble(volume)
 
+    async def is_in_use(self, volume: Volume) -> bool:
+        """Whether the host has I/O under way, or completes any within a moment."""
+        if not volume.front_end.is_snap and not await self.virtual.is_plugged_in(volume):
+            return False
+        app, name = self.paths(volume).app, volume.uuid if volume.runs_in_snap else volume.name
+        before = await _completed(app, name)
+        await asyncio.sleep(_WATCH_SEC)
+        # In this order, so that a request which ends between the two is seen.
+        state = (await app.bdev(name) or {}).get("driver_specific", {})
+        return bool(state.get("busy") or state.get("waiting_ios")) or await _completed(app, name) != before
+
     async def _assemble(self, volume: Volume) -> None:
         if volume.image:
             await self._images.open(volume, volume.image)
@@ -75,8 +89,9 @@ class Volumes:
             labelled = (await self._read_label(base))[0].startswith(label.MAGIC)
             require(not labelled, "The volume is encrypted: give --key-file or --kmip-key", errno.ENOKEY)
         twins = [each.name for each in self._store.card.volumes.values() if each.uuid == base["uuid"]]
-        require(twins in ([], [volume.name]), f"It is attached already, as {twins[:1]}", errno.EEXIST)
-        return self._store.update(volume.name, uuid=base["uuid"])
+        require(twins in ([], [volume.name]), f"It is attached already, as volume {''.join(twins[:1])}", errno.EEXIST)
+        nsid = base["driver_specific"]["nvme"][0]["ns_data"]["id"] if volume.wanted_uuid else volume.nsid
+        return self._store.update(volume.name, uuid=base["uuid"], nsid=nsid, wanted_uuid="")
 
     async def _base(self, volume: Volume) -> dict[str, Any]:
         if not volume.image:
@@ -90,11 +105,14 @@ class Volumes:
         # Before the look-up, so that a path which connects during it does not count as having been searched.
         connecting = paths.connecting(link)
         connected = any(paths.connected(link.name, path) for path in link.paths)
-        if base := await paths.app.bdev(volume.uuid or f"{link.name}n{volume.nsid}"):
+        uuid = volume.uuid or volume.wanted_uuid
+        base = await paths.app.bdev(uuid or f"{link.name}n{volume.nsid}")
+        # A UUID that a caller gives may be that of any block device on the card.
+        if base and (volume.uuid or base["name"].startswith(f"{link.name}n")):
             return base
         require(not connecting, f"No gateway of {link.nqn} has answered", errno.EAGAIN)
         require(connected, "; ".join(paths.failure(link.name, path) for path in sorted(link.paths)), errno.ECONNREFUSED)
-        wanted = f"with UUID {volume.uuid}" if volume.uuid else volume.nsid
+        wanted = f"with UUID {uuid}" if uuid else volume.nsid
         raise GatewayError(errno.ENODEV, f"{link.nqn} has no namespace {wanted} that this host may see")
 
     async def _create_disk(self, volume: Volume) -> None:
@@ -113,7 +131,8 @@ class Volumes:
                 await self._own.call("accel_crypto_key_create", name=key_name, cipher="AES_XTS", **halves)
                 await self._own.call("bdev_crypto_create", name=beneath, base_bdev_name=data, key_name=key_name)
             source = {"base": beneath}
-        if any(path["ns_data"].get("write_protected") for path in base["driver_specific"].get("nvme", ())):
+        holders = base["driver_specific"].get("nvme", ())
+        if volume.read_only or any(path["ns_data"].get("write_protected") for path in holders):
             source["read_only"] = True
         await self._own.call("nic_disk_create", name=volume.name, **source)
 
@@ -168,6 +187,11 @@ class Volumes:
 
 def _encryption_names(volume: Volume) -> tuple[str, str, str]:
     return f"{volume.name}:xts", f"{volume.name}:data", f"{volume.name}:key"
+
+
+async def _completed(app: Application, name: str) -> int:
+    (counters,) = (await app.call("bdev_get_iostat", name=name))["bdevs"]
+    return sum(counters[f"num_{kind}_ops"] for kind in ("read", "write", "unmap"))
 
 
 async def _limit(app: Application, name: str, limits: Limits) -> None:

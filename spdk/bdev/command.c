@@ -9,8 +9,6 @@
 #include "bdev/copy.h"
 #include "bdev/room.h"
 
-#define NVME_SC_WRITE_PROTECTED 0x20 /* missing from SPDK's list */
-
 struct failure {
     int error, status_type, status_code;
     enum reason reason;

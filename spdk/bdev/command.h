@@ -3,6 +3,8 @@
 
 #include "bdev/lane.h"
 
+#define NVME_SC_WRITE_PROTECTED 0x20 /* missing from SPDK's list */
+
 bool command_is_supported(void *rbd, enum spdk_bdev_io_type type);
 
 /* Fills in the request and the claim's ranges. Not for a flush or a reset. */

@@ -131,6 +131,7 @@ static int describe(void *arg, struct spdk_json_write_ctx *w)
     struct disk *disk = arg;
 
     spdk_json_write_named_bool(w, "read_only", disk->read_only);
+    spdk_json_write_named_bool(w, "busy", disk->busy_channels > 0);
     return spdk_json_write_named_uint32(w, "waiting_ios", disk->waiting_ios);
 }
 

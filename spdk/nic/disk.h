@@ -24,6 +24,7 @@ struct disk {
     struct link *link;                     /* NULL for a local base. It changes only while no I/O can use a base */
     atomic_bool closing;
     atomic_uint waiting_ios;
+    atomic_uint busy_channels; /* those with I/O in flight */
 
     struct spdk_io_channel *link_channel; /* to the base, on the link's thread */
 
@@ -59,7 +60,7 @@ int disk_create(const char *name, const char *base_name, uint64_t offset_bytes, 
 /* Fails the I/O that waits. */
 int disk_delete(const char *name, spdk_bdev_unregister_cb done, void *arg);
 
-/* Any thread. The base is what refuses writes; this is for telling the host. */
+/* Any thread. */
 bool disk_is_read_only(const struct spdk_bdev *bdev);
 
 /* io.c, on any reactor. */

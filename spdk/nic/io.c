@@ -8,6 +8,7 @@
 #include "spdk/nvme_spec.h"
 #include "spdk/thread.h"
 
+#include "bdev/command.h"
 #include "nic/idle.h"
 
 #define RETRY_PERIOD_US 20000
@@ -139,7 +140,8 @@ static void complete_or_hold(struct spdk_bdev_io *io)
     struct disk_channel *channel = channel_of(io);
     struct disk_io *state = state_of(io);
 
-    channel->in_flight--;
+    if (--channel->in_flight == 0)
+        channel->disk->busy_channels--;
     for (struct disk_io *next; channel->in_flight < QUEUE_SHARE && (next = STAILQ_FIRST(&channel->over_share));) {
         STAILQ_REMOVE_HEAD(&channel->over_share, link);
         dispatch(channel, spdk_bdev_io_from_ctx(next));
@@ -241,7 +243,8 @@ static void dispatch(struct disk_channel *channel, struct spdk_bdev_io *io)
     }
     if (!(state_of(io)->base = disk->base) || prepare_copy(disk, io) < 0)
         return hold(channel, io);
-    channel->in_flight++;
+    if (channel->in_flight++ == 0)
+        disk->busy_channels++;
     if (!disk->link)
         return send_to_base(io);
     state_of(io)->letter.deliver = receive_on_link;
@@ -251,6 +254,9 @@ static void dispatch(struct disk_channel *channel, struct spdk_bdev_io *io)
 void disk_submit(struct spdk_io_channel *channel, struct spdk_bdev_io *io)
 {
     t_load.saw_io = true;
+    /* SPDK's read-only virtio disk stops plain writes alone, and its NVMe controller stops nothing. */
+    if (channel_of(io)->disk->read_only && io->type != SPDK_BDEV_IO_TYPE_READ && io->type != SPDK_BDEV_IO_TYPE_FLUSH)
+        return spdk_bdev_io_complete_nvme_status(io, 0, SPDK_NVME_SCT_GENERIC, NVME_SC_WRITE_PROTECTED);
     state_of(io)->copy.iov_base = NULL;
     dispatch(spdk_io_channel_get_ctx(channel), io);
 }

@@ -76,16 +76,20 @@ class Card:
         return json.loads(self.cli("--format=json", "--output=stdio", "nic", *arguments, **options).stdout)
 
     def attach(self, name, export, *arguments, front_end="vhost-user", **options) -> dict:
-        """`export` may be an image's name. Returns the volume, or with check=False the whole reply."""
+        """`export` may be an image's name, and without an NSID is found by UUID.
+
+        Returns the volume, or with check=False the whole reply.
+        """
         if isinstance(export, str):
             source = ["--rbd", f"{self.lab.pool}/{export}"]
         else:
-            source = ["--discovery-address", export.gateways[0].addr, "--subsystem", export.nqn, "--nsid", export.nsid]
+            source = ["--discovery-address", export.gateways[0].addr, "--subsystem", export.nqn]
+            source += ["--nsid", export.nsid] if export.nsid else ["--uuid", export.uuid]
         reply = self.call("attach", "--name", name, "--front-end", front_end, *source, *arguments, **options)
         return reply if options else reply["volumes"][0]
 
-    def detach(self, name) -> dict:
-        return self.call("detach", "--name", name)
+    def detach(self, name, *flags) -> dict:
+        return self.call("detach", "--name", name, *flags)
 
     def volumes(self) -> dict[str, dict]:
         return {volume["volume"]: volume for volume in self.call("list")["volumes"]}
@@ -118,11 +122,11 @@ class Card:
         return [*found, *self.disks.iterdir(), *state["volumes"], *state["links"]]
 
 
-def qmp(command, /, **arguments):
-    """One command to the guest's QEMU."""
+def qmp(command, path="/lab/guest.qmp", timeout_s=60, /, **arguments):
+    """One command to QEMU: by default the guest's."""
     with socket.socket(socket.AF_UNIX) as channel:
-        channel.settimeout(60)
-        channel.connect("/lab/guest.qmp")
+        channel.settimeout(timeout_s)
+        channel.connect(str(path))
         replies = (reply for reply in map(json.loads, channel.makefile()) if {"return", "error"} & reply.keys())
         for request in ({"execute": "qmp_capabilities"}, {"execute": command, "arguments": arguments}):
             channel.sendall(json.dumps(request).encode())

@@ -17,3 +17,9 @@ def wait_for(condition, what="", timeout_s=60, ignore=(), interval_s=0.05):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout_s} s for {what or inspect.getsource(condition).strip()}") from failure
         time.sleep(interval_s)
+
+
+def holds(condition, seconds):
+    deadline = time.monotonic() + seconds
+    wait_for(lambda: not condition() or time.monotonic() > deadline, interval_s=0.2)
+    return time.monotonic() > deadline
