@@ -2,7 +2,6 @@
 
 import functools
 import random
-import uuid
 
 import pytest
 import rbd
@@ -15,6 +14,7 @@ from support.direct import (
     assert_object_map_is_right,
     assert_stays_on_librbd,
     create_image,
+    export_encrypted,
 )
 from support.nvme import Status
 from support.waiting import wait_for
@@ -112,23 +112,13 @@ def test_a_mirrored_image_goes_direct_while_it_is_the_primary(lab):
 
 
 def test_an_encrypted_image_never_goes_direct(lab):
-    """Set up through the target's own calls, which take the passphrase with no key server."""
     with lab.image(create_image(lab, "secret", 32 * MIB)) as image:
         image.encryption_format(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "passphrase")
-    plain, spdk = Disk(lab, create_image(lab, "plain")), lab.gateway.spdk
-    client = spdk("bdev_get_bdevs")[0]["driver_specific"]["rbd"]["cluster_name"]
-    spec = {"cluster_name": client, "pool_name": "rbd", "namespace_name": "", "rbd_name": "secret", "block_size": BLOCK}
-    spec |= {"encryption": [{"format": "luks1", "passphrase": "passphrase"}], "read_only": False, "auto_resize": False}
-    spdk("bdev_rbd_create", name="secret", uuid=str(uuid.uuid4()), direct=True, **spec)
-    lab.gateway.disturbed = True
-    spdk("bdev_rbd_serve", name="secret", fenced=[])
-    (group,) = (number for number, (_, nsids) in plain.host.ana_groups().items() if plain.nsid in nsids)
-    namespace = {"bdev_name": "secret", "anagrpid": group}
-    nsid = spdk("nvmf_subsystem_add_ns", nqn=plain.export.nqn, namespace=namespace)
+    host, nsid = export_encrypted(lab, "secret")
     for _ in range(40):
-        plain.host.write(nsid, 0, DATA)
-        assert plain.host.read(nsid, 0, len(DATA) // BLOCK) == DATA
-    (info,) = spdk("bdev_rbd_get_images", name="secret")
+        host.write(nsid, 0, DATA)
+        assert host.read(nsid, 0, len(DATA) // BLOCK) == DATA
+    (info,) = lab.gateway.spdk("bdev_rbd_get_images", name="secret")
     assert (info["direct"], info["direct_reason"], info["direct_ios"]) == (False, "the image is encrypted", 0)
     assert DATA[:64] not in lab.image_bytes("secret")
 

@@ -1,18 +1,54 @@
-"""A clone whose parent is flattened or migrated while it is exported, after which the old data is removed."""
+"""A clone whose ancestor is flattened or migrated while it is exported, after which the old data is removed."""
 
+import concurrent.futures
+import contextlib
 import random
 import struct
 
 import pytest
-from support.direct import BLOCK, OBJECT, Disk
+import rbd
+from support.direct import BLOCK, OBJECT, Disk, export_encrypted
 from support.modelled import Layout, ModelledImage
+from support.nvme import NvmeError
 
 SIZE = 6 * OBJECT
-
-
-@pytest.mark.parametrize(
+ON_BOTH_PATHS = pytest.mark.parametrize(
     "direct", [pytest.param(each, marks=pytest.mark.lab(config={"spdk.direct_path": each})) for each in (True, False)]
 )
+MIGRATION_STEPS = ("prepare", "execute", "commit")
+
+
+def migrate(lab, name, steps=MIGRATION_STEPS):
+    arguments = {"prepare": [name], "execute": ["--no-progress"], "commit": ["--no-progress", "--force"]}
+    for step in steps:
+        lab.rbd("migration", step, *arguments[step], f"{name}-moved", "--rbd-default-clone-format=2")
+
+
+def make_line(lab, *names):
+    """Each ancestor has an object of its own, and the oldest has the rest."""
+    line = [ModelledImage(lab, names[0], Layout(), SIZE)]
+    line[0].write(0, random.Random(0).randbytes(SIZE))
+    for number, name in enumerate(names[1:], 1):
+        line[-1].write(number * OBJECT, random.Random(number).randbytes(OBJECT))
+        line.append(ModelledImage(lab, name, Layout(), parent=line[-1]))
+    return line
+
+
+def write_to_each_object(disk, clone):
+    for offset in range(0, SIZE, OBJECT):
+        disk.write(offset, b"n" * BLOCK)
+        clone.data[offset : offset + BLOCK] = b"n" * BLOCK
+
+
+def detach_as_a_flatten_does(lab, image):
+    """Its last step but one. The image goes on naming its parent."""
+    with image.parent.open() as above, image.open() as flattened:
+        child = struct.pack("<qI", lab.ioctx.get_pool_id(), len(flattened.id())) + flattened.id().encode() + bytes(4)
+        arguments = struct.pack("<QBBI", above.snap_get_id(image.origin), 2, 1, len(child)) + child
+        lab.ioctx.execute(f"rbd_header.{above.id()}", "rbd", "child_detach", arguments)
+
+
+@ON_BOTH_PATHS
 def test_reads_and_copy_ups_find_the_parents_data_and_zeros(lab, direct):
     """The flatten makes no objects for the zeros, which hide older data."""
     oldest = ModelledImage(lab, "oldest", Layout(), SIZE)
@@ -36,20 +72,19 @@ def test_reads_and_copy_ups_find_the_parents_data_and_zeros(lab, direct):
 
 
 @pytest.mark.long
-def test_a_copy_up_finds_zeros_while_a_flatten_removes_the_grandparent(lab):
+@pytest.mark.parametrize("flattened", ["parent", "clone"])
+def test_a_copy_up_finds_zeros_while_a_flatten_removes_the_image_above(lab, flattened):
     """The flatten is done by hand, to stop before its last step. It has no data to copy."""
     oldest = ModelledImage(lab, "oldest", Layout(), OBJECT)
     oldest.write(0, b"o" * OBJECT)
-    grandparent = ModelledImage(lab, "grandparent", Layout(), parent=oldest)
-    grandparent.write(0, bytes(OBJECT))
-    parent = ModelledImage(lab, "parent", Layout(), parent=grandparent)
-    disk = Disk(lab, ModelledImage(lab, "clone", Layout(), parent=parent).name)
+    zeroed = ModelledImage(lab, "zeroed", Layout(), parent=oldest)
+    zeroed.write(0, bytes(OBJECT))
+    below = ModelledImage(lab, flattened, Layout(), parent=zeroed)
+    clone = below if flattened == "clone" else ModelledImage(lab, "clone", Layout(), parent=below)
+    disk = Disk(lab, clone.name)
 
-    with grandparent.open() as above, parent.open() as flattened:
-        child = struct.pack("<qI", lab.ioctx.get_pool_id(), len(flattened.id())) + flattened.id().encode() + bytes(4)
-        arguments = struct.pack("<QBBI", above.snap_get_id(parent.origin), 2, 1, len(child)) + child
-        lab.ioctx.execute(f"rbd_header.{above.id()}", "rbd", "child_detach", arguments)
-    grandparent.remove()
+    detach_as_a_flatten_does(lab, below)
+    zeroed.remove()
     disk.write(0, b"n" * BLOCK)
     assert disk.read(0, 2 * BLOCK) == b"n" * BLOCK + bytes(BLOCK)
 
@@ -68,7 +103,128 @@ def test_reads_and_copy_ups_follow_a_migration_of_the_parent(lab, options):
         lab.rbd("migration", *step, "moved", "--rbd-default-clone-format=2")
         for offset in range(0, SIZE, OBJECT):
             clone.check_read(offset, disk.read(offset, OBJECT))
-    for offset in range(0, SIZE, OBJECT):
-        disk.write(offset, b"n" * BLOCK)
+    write_to_each_object(disk, clone)
+    clone.verify()
+
+
+@pytest.mark.long
+@ON_BOTH_PATHS
+def test_reads_and_copy_ups_follow_migrations_of_older_ancestors(lab, direct):
+    """Nobody tells the clone. The first migration is read at each step, and the second is first met by copy-ups."""
+    *_, clone = make_line(lab, "oldest", "grandparent", "parent", "clone")
+    disk = Disk(lab, clone.name)
+    for step in MIGRATION_STEPS:
+        migrate(lab, "grandparent", [step])
+        clone.check_read(0, disk.read(0, BLOCK))
+        for offset in range(0, SIZE, OBJECT):
+            clone.check_read(offset, disk.read(offset, OBJECT))
+    migrate(lab, "oldest")
+    writes = {offset: disk.start_write(offset, b"n" * BLOCK) for offset in range(0, SIZE, OBJECT)}
+    for offset, write in writes.items():
+        write.result(60).check()
         clone.data[offset : offset + BLOCK] = b"n" * BLOCK
     clone.verify()
+
+
+@pytest.mark.long
+@pytest.mark.lab(config={"spdk.direct_path": False})
+def test_reads_in_flight_are_right_while_the_line_changes(lab):
+    _, _, grandparent, parent, clone = make_line(lab, "first", "second", "grandparent", "parent", "clone")
+    disk = Disk(lab, clone.name)
+
+    def change_line():
+        migrate(lab, "first")
+        migrate(lab, "second")
+        parent.remove_origin()
+        parent.flatten()
+        grandparent.remove()
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        changing, is_over = pool.submit(change_line), False
+        while not is_over:
+            is_over = changing.done()
+            reads = {offset: disk.start_read(offset, BLOCK) for offset in range(0, SIZE, OBJECT // 8)}
+            for offset, read in reads.items():
+                answer = read.result(60)
+                answer.check()
+                clone.check_read(offset, answer.data)
+        changing.result()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("policy", ["writearound", "writeback"])
+def test_a_forced_cache_loses_no_write_to_a_migration_of_the_grandparent(lab, policy):
+    *_, clone = make_line(lab, "grandparent", "parent", "clone")
+    with clone.open() as image:
+        for name, value in {"": "true", "_policy": policy, "_writethrough_until_flush": "false"}.items():
+            image.metadata_set(f"conf_rbd_cache{name}", value)
+    disk = Disk(lab, clone.name)
+    migrate(lab, "grandparent")
+    writes = {offset: disk.start_write(offset, b"n" * BLOCK) for offset in range(0, SIZE, OBJECT)}
+    for offset, write in writes.items():
+        write.result(60).check()
+        clone.data[offset : offset + BLOCK] = b"n" * BLOCK
+    clone.check_read(0, lab.image_bytes(clone.name))
+
+
+@pytest.mark.long
+def test_a_flatten_that_the_gateway_runs_stores_nothing_from_a_removed_source(lab):
+    """It has the lock, and no host's request comes between the migration and the flatten."""
+    *_, clone = make_line(lab, "grandparent", "parent", "clone")
+    disk = Disk(lab, clone.name)
+    disk.write(0, bytes(clone.data[:BLOCK]))
+    migrate(lab, "grandparent")
+    with contextlib.suppress(rbd.OSError):
+        clone.flatten()
+    clone.check_read(0, lab.image_bytes(clone.name))
+    clone.flatten()
+    clone.verify()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("migrated", ["parent", "grandparent"])
+def test_an_encrypted_clone_refuses_what_it_inherits_once_it_has_lost_its_parents_keys(lab, migrated):
+    data = random.Random(0).randbytes(BLOCK)
+    grandparent = ModelledImage(lab, "grandparent", Layout(), 32 << 20)
+    with grandparent.open() as image:
+        image.encryption_format(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "passphrase")
+        image.write(data, 0)
+    ModelledImage(lab, "clone", Layout(), parent=ModelledImage(lab, "parent", Layout(), parent=grandparent))
+    host, nsid = export_encrypted(lab, "clone")
+    assert host.read(nsid, 0, 1) == data
+
+    migrate(lab, migrated)
+    with pytest.raises(NvmeError):
+        host.read(nsid, 0, 1)
+    with pytest.raises(NvmeError):
+        host.write(nsid, 1, b"n" * BLOCK)
+    with lab.image("clone", read_only=True) as image:
+        image.encryption_load(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "passphrase")
+        assert image.read(0, BLOCK) == data
+
+
+@pytest.mark.long
+def test_an_encrypted_clone_of_plain_ancestors_deallocates_what_a_migration_has_moved(lab):
+    """The search for what there is to deallocate is the first to meet the removed source."""
+    data = random.Random(0).randbytes(2 * BLOCK)
+    grandparent = ModelledImage(lab, "grandparent", Layout(), 32 << 20)
+    grandparent.write(0, data)
+    clone = ModelledImage(lab, "clone", Layout(), parent=ModelledImage(lab, "parent", Layout(), parent=grandparent))
+    with clone.open() as image:
+        image.encryption_format(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "passphrase")
+    host, nsid = export_encrypted(lab, "clone")
+    migrate(lab, "grandparent")
+    host.deallocate(nsid, (0, 1))
+    assert host.read(nsid, 0, 2) == bytes(BLOCK) + data[BLOCK:]
+
+
+@pytest.mark.long
+def test_a_copy_between_clones_follows_a_migration_of_their_grandparent(lab):
+    _, parent, source = make_line(lab, "grandparent", "parent", "source")
+    destination = ModelledImage(lab, "destination", Layout(), parent=parent)
+    reader = Disk(lab, source.name)
+    disk = Disk(lab, destination.name, nqn=reader.export.nqn)
+    migrate(lab, "grandparent")
+    disk.host.copy(disk.nsid, 1, (reader.nsid, 3 * OBJECT // BLOCK, 2 * OBJECT // BLOCK))
+    destination.data[BLOCK : BLOCK + 2 * OBJECT] = source.data[3 * OBJECT : 5 * OBJECT]
+    destination.verify()

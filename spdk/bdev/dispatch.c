@@ -7,7 +7,6 @@
 #include "bdev/footprint.h"
 #include "bdev/room.h"
 #include "rbd/engine.h"
-#include "rbd/flattens.h"
 #include "rbd/latest_map.h"
 #include "rbd/promotion.h"
 
@@ -94,48 +93,15 @@ static void submit_to_librbd(struct rbd_io *io)
         LIBRBD_ENGINE.submit(&rbd->image, request);
 }
 
-/* After a wait with a share. Returns false if it has ended the command instead. */
-static bool may_resume(struct rbd_io *io)
-{
-    int hindered = io->request.result ?: hindrance(io);
-
-    if (hindered) {
-        footprint_return(io);
-        io->dispatched(io, hindered);
-    }
-    return !hindered;
-}
-
-static void resume_after_look(struct rbd_request *request)
-{
-    if (may_resume(io_of(request)))
-        submit_to_librbd(io_of(request));
-}
-
-static void look_at_own_line(struct rbd_io *io)
-{
-    io->request.done = resume_after_look;
-    if (!flattens_look_first(&io->lane->rbd->image, &io->request))
-        submit_to_librbd(io);
-}
-
-static void resume_after_look_at_source(struct rbd_request *request)
-{
-    if (may_resume(io_of(request)))
-        look_at_own_line(io_of(request));
-}
-
-static void use_share(struct rbd_io *io)
-{
-    io->request.done = resume_after_look_at_source;
-    if (!io->request.source || !flattens_look_first(io->request.source, &io->request))
-        look_at_own_line(io);
-}
-
 static void resume_with_share(struct rbd_request *request)
 {
-    if (may_resume(io_of(request)))
-        use_share(io_of(request));
+    struct rbd_io *io = io_of(request);
+    int hindered = request->result ?: hindrance(io);
+
+    if (!hindered)
+        return submit_to_librbd(io);
+    footprint_return(io);
+    io->dispatched(io, hindered);
 }
 
 static void send_to_librbd(struct rbd_io *io)
@@ -150,7 +116,7 @@ static void send_to_librbd(struct rbd_io *io)
     request->result = 0;
     request->done = resume_with_share;
     if (footprint_take(io))
-        use_share(io);
+        submit_to_librbd(io);
 }
 
 static void fall_back(struct rbd_io *io, enum reason reason)

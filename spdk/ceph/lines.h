@@ -1,4 +1,4 @@
-/* The ancestors that librbd has opened for a clone. rbd/flattens.h says why we meddle with them. */
+/* The ancestors that librbd has opened for a clone. rbd/line.h says why we meddle with them. */
 #pragma once
 
 #include <stdbool.h>
@@ -17,16 +17,37 @@ struct generation {
     uint64_t snapshot;
 };
 
-/* These take an rbd_image_t and block briefly. They do nothing with other libraries than the target was built for. */
+/* One step of a line, as librbd has it. */
+struct ceph_link {
+    struct generation child, parent;
+    bool is_migration; /* the parent is its source */
+    bool lacks_keys;   /* librbd has opened an encrypted parent anew, and would take its ciphertext for data */
+};
 
-/* Makes librbd ask the OSDs for every object of each ancestor that is a clone itself, and not migrating. */
-void ceph_distrust_ancestors_maps(void *handle);
+enum ceph_verdict {
+    CEPH_LINK_HOLDS,
+    CEPH_LINK_CUT,    /* the child inherits nothing any more */
+    CEPH_LINK_REOPEN, /* the headers have another line */
+};
 
-/* Finds the `index`th of the ancestors that have a grandparent, or were migrating when librbd opened them. */
-bool ceph_find_unsettled_ancestor(void *handle, unsigned index, struct generation *found);
+/* Both are called on a thread that may block, while librbd has a request for the image. */
+struct ceph_line_keeper {
+    int (*judge)(void *context, const struct ceph_link *link); /* a verdict, or -errno but not -ENOENT */
+    void (*mended)(void *context);                             /* before any read fails for it */
+    void *context;
+};
 
-/* Makes librbd ask the OSDs for every object of that ancestor, and inherit through it only if it has a parent. */
-void ceph_correct_ancestor(void *handle, const struct generation *which, bool has_parent);
+/* These take an rbd_image_t. They do nothing with other libraries than the target was built for. */
+
+/*
+ * Blocks briefly; one call at a time for a handle. From now on each of librbd's reads of the parent ends only when all
+ * links have been judged afterwards. If one does not hold, the line is mended and the read fails with ESTALE. A single
+ * link is judged only if it lacks keys.
+ */
+void ceph_guard_line(void *handle, const struct ceph_line_keeper *keeper);
+
+/* Blocks. Judges and mends the line now, and returns what a read would. */
+int ceph_check_line(void *handle);
 
 #ifdef __cplusplus
 }

@@ -6,6 +6,7 @@
 #include "spdk/util.h"
 
 #include "rbd/fenced.h"
+#include "rbd/line.h"
 #include "rbd/presence.h"
 #include "rbd/sparing.h"
 #include "util/span.h"
@@ -22,7 +23,9 @@ struct progress {
         STEP_COPY_UP,
         STEP_WRITE_COPY,
         STEP_FLUSH
-    } step;
+    } step, flushed_step;
+    unsigned attempts;
+    unsigned mends; /* of the line, when the last step but a flush began */
     ssize_t step_result;
     struct iovec scratch; /* what a compare or a copy has read */
     uint64_t sent_bytes;  /* of those, by a copy's writes */
@@ -107,11 +110,34 @@ static void read_done(struct rbd_request *request)
     conclude(request, differs ? -EILSEQ : 0);
 }
 
+/* Sends a step again if it may have failed for a line that no longer held: see line.h. */
+static bool repeat_if_stale(struct rbd_request *request)
+{
+    struct progress *progress = progress_of(request);
+    /* A cache reports a write's failure to whoever flushes next. It never holds a compare-and-write. */
+    bool may_be_lost = progress->step == STEP_FLUSH && request->operation != RBD_COMPARE_AND_WRITE &&
+                       progress->mends != progress->image->line.mends;
+
+    if (spdk_likely(progress->step_result != -ESTALE && !may_be_lost))
+        return false;
+    if (++progress->attempts == MAX_LINE_ATTEMPTS) {
+        progress->step_result = -EIO;
+        return false;
+    }
+    if (progress->step == STEP_FLUSH && request->operation != RBD_COMPARE_AND_WRITE)
+        progress->step = progress->flushed_step;
+    progress->sent_bytes = 0; /* a copy begins again with its first write */
+    start_step(request);
+    return true;
+}
+
 static void step_done(struct letter *letter)
 {
     struct rbd_request *request = SPDK_CONTAINEROF(letter, struct rbd_request, letter);
     struct progress *progress = progress_of(request);
 
+    if (repeat_if_stale(request))
+        return;
     if (spdk_unlikely(progress->step_result < 0))
         conclude(request, progress->step_result);
     else if (step_reads(request))
@@ -182,7 +208,8 @@ static int read_into_scratch(struct rbd_request *request, uint64_t offset, rbd_c
 {
     struct progress *progress = progress_of(request);
 
-    progress->scratch = (struct iovec){malloc(request->length), request->length};
+    if (!progress->scratch.iov_base)
+        progress->scratch = (struct iovec){malloc(request->length), request->length};
     if (!progress->scratch.iov_base)
         return -ENOMEM;
     return rbd_aio_read(image_of_step(request)->io_handle, offset, request->length, progress->scratch.iov_base,
@@ -265,14 +292,19 @@ static int call_librbd(struct rbd_request *request, rbd_completion_t completion)
 
 static void start_step(struct rbd_request *request)
 {
+    struct progress *progress = progress_of(request);
     rbd_completion_t completion;
 
+    if (progress->step != STEP_FLUSH && progress->sent_bytes == 0) {
+        progress->flushed_step = progress->step;
+        progress->mends = progress->image->line.mends;
+    }
     request->letter.deliver = step_done;
     rbd_aio_create_completion(request, on_completion, &completion);
     int rc = call_librbd(request, completion);
     if (spdk_unlikely(rc < 0)) {
         rbd_aio_release(completion);
-        progress_of(request)->step_result = rc;
+        progress->step_result = rc;
         mailbox_post(request->home, &request->letter);
     }
 }

@@ -9,6 +9,7 @@
 
 #define VERSION_BYTES (1 + 1 + 4)
 #define MIGRATION_EXECUTED 4
+#define SNAPSHOT_IN_TRASH 2
 
 /* The methods of Ceph's RBD class (src/cls/rbd/cls_rbd.cc) that are called. A head needs those before FEATURES. */
 enum method {
@@ -89,16 +90,22 @@ static void decode_parentage(struct reader *answers, struct generation_facts *fa
     facts->parent.snapshot = get_u64(&answers[PARENT]);
 }
 
+struct snapshot_info {
+    bool is_in_trash;
+    uint32_t child_count;
+};
+
 /* From a cls::rbd::SnapshotInfo. */
-static uint32_t decode_child_count(struct reader *info)
+static struct snapshot_info decode_snapshot_info(struct reader *info)
 {
     uint32_t length;
 
     get_bytes(info, VERSION_BYTES + 8 + 1 + 1); /* the id, and the version of the snapshot's namespace */
-    get_blob(info, &length);
+    const uint8_t *kind = get_blob(info, &length);
+    bool is_in_trash = kind && get_u32(&(struct reader){kind, length}) == SNAPSHOT_IN_TRASH;
     get_blob(info, &length); /* name */
     get_bytes(info, 8 + 8);  /* size and time */
-    return get_u32(info);
+    return (struct snapshot_info){is_in_trash, get_u32(info)};
 }
 
 /* From a cls::rbd::MigrationSpec. */
@@ -120,7 +127,7 @@ static void decode_snapshot(struct reader *answers, struct generation_facts *fac
     facts->flags = get_u64(&answers[FLAGS]);
     facts->order = get_u8(&answers[SIZE]) % 64;
     get_name(&answers[PREFIX], facts->prefix);
-    facts->is_kept = get_u8(&answers[PROTECTION]) || decode_child_count(&answers[SNAPSHOT]);
+    facts->is_kept = get_u8(&answers[PROTECTION]) || decode_snapshot_info(&answers[SNAPSHOT]).child_count;
     facts->is_being_copied =
         facts->features & RBD_FEATURE_MIGRATING && decode_migration_state(&answers[MIGRATION]) != MIGRATION_EXECUTED;
     facts->stripe_unit = get_u64(&answers[STRIPING]) ?: UINT64_C(1) << facts->order;
@@ -128,29 +135,58 @@ static void decode_snapshot(struct reader *answers, struct generation_facts *fac
     facts->object_count = (get_u64(&answers[SIZE]) >> facts->order) + facts->stripe_count;
 }
 
-int generation_read(rados_t rados, const struct generation *generation, struct generation_facts *facts)
+static int ask_header(rados_t rados, const struct generation *generation, rados_read_op_t op)
 {
-    enum method count = generation->snapshot == HEAD_OF_IMAGE ? FEATURES : METHOD_COUNT;
-    char header[sizeof("rbd_header.") + GENERATION_NAME_BYTES], *buffers[METHOD_COUNT] = {0};
-    size_t lengths[METHOD_COUNT] = {0};
-    struct reader answers[METHOD_COUNT];
+    char header[sizeof("rbd_header.") + GENERATION_NAME_BYTES];
     rados_ioctx_t pool;
     int rc = generation_open_pool(rados, generation, &pool);
 
+    if (rc == 0) {
+        snprintf(header, sizeof(header), "rbd_header.%s", generation->id);
+        rc = exit_if_fenced(rados_read_op_operate(op, pool, header, 0));
+        rados_ioctx_destroy(pool);
+    }
+    rados_release_read_op(op);
+    return rc;
+}
+
+/* Those that take no snapshot ignore it. */
+static void add_call(rados_read_op_t op, const struct generation *generation, enum method method, char **answer,
+                     size_t *length)
+{
+    rados_read_op_exec(op, "rbd", METHOD_NAMES[method], (const char *)&generation->snapshot,
+                       sizeof(generation->snapshot), answer, length, NULL);
+}
+
+int generation_check_snapshot(rados_t rados, const struct generation *generation)
+{
+    rados_read_op_t op = rados_create_read_op();
+    char *answer = NULL;
+    size_t length = 0;
+
+    add_call(op, generation, SNAPSHOT, &answer, &length);
+    int rc = ask_header(rados, generation, op);
+    struct snapshot_info info = decode_snapshot_info(&(struct reader){(const uint8_t *)answer, length});
+    rados_buffer_free(answer);
     if (rc < 0)
         return rc;
-    snprintf(header, sizeof(header), "rbd_header.%s", generation->id);
+    return info.is_in_trash && info.child_count == 0 ? -ENOENT : 0;
+}
+
+int generation_read(rados_t rados, const struct generation *generation, struct generation_facts *facts)
+{
+    enum method count = generation->snapshot == HEAD_OF_IMAGE ? FEATURES : METHOD_COUNT;
+    char *buffers[METHOD_COUNT] = {0};
+    size_t lengths[METHOD_COUNT] = {0};
+    struct reader answers[METHOD_COUNT];
     rados_read_op_t op = rados_create_read_op();
+
     for (enum method method = 0; method < count; method++) {
-        /* Those that take no snapshot ignore it. */
-        rados_read_op_exec(op, "rbd", METHOD_NAMES[method], (const char *)&generation->snapshot,
-                           sizeof(generation->snapshot), &buffers[method], &lengths[method], NULL);
+        add_call(op, generation, method, &buffers[method], &lengths[method]);
         if (method >= STRIPING)
             rados_read_op_set_flags(op, LIBRADOS_OP_FLAG_FAILOK);
     }
-    rc = exit_if_fenced(rados_read_op_operate(op, pool, header, 0));
-    rados_release_read_op(op);
-    rados_ioctx_destroy(pool);
+    int rc = ask_header(rados, generation, op);
 
     for (enum method method = 0; method < METHOD_COUNT; method++)
         answers[method] = (struct reader){(const uint8_t *)buffers[method], lengths[method]};

@@ -30,5 +30,8 @@ void generation_name_object_map(const struct generation *generation, char name[O
 /* Opens the pool and namespace of its header. */
 int generation_open_pool(rados_t rados, const struct generation *generation, rados_ioctx_t *pool);
 
+/* Blocks. -ENOENT if the snapshot is gone, or is in the trash with no clones, when its data may go at any time. */
+int generation_check_snapshot(rados_t rados, const struct generation *generation);
+
 /* Blocks. -ENOENT if it is gone. */
 int generation_read(rados_t rados, const struct generation *generation, struct generation_facts *facts);

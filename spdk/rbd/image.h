@@ -59,12 +59,10 @@ struct rbd_image {
     atomic_uint users;
     struct letter last_put;
 
-    /* flattens.c's. Reactors read the atomics, and the rest is the app thread's. */
+    /* line.c's. Any thread. */
     struct {
-        atomic_bool is_unsettled;
-        _Atomic uint64_t trusted_until_ms;
-        struct rbd_request_queue waiting;
-        struct job job;
+        atomic_uint mends;
+        atomic_bool lacks_keys;
     } line;
 
     /* App thread. */

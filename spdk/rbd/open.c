@@ -2,7 +2,7 @@
 
 #include "msgr/wire.h"
 #include "rbd/fenced.h"
-#include "rbd/flattens.h"
+#include "rbd/line.h"
 #include "rbd/presence.h"
 #include "rbd/unlock.h"
 #include "rbd/watch.h"
@@ -146,7 +146,7 @@ static int open_librbd_handle(struct rbd_image *image, bool full_try, rbd_image_
         rc = rbd_open(pool, image->spec.rbd_name, handle, NULL);
     rados_ioctx_destroy(pool); /* librbd has made its own copy */
     if (rc == 0)
-        flattens_prepare(image, *handle);
+        line_guard(image, *handle);
     return rc;
 }
 
@@ -229,7 +229,10 @@ int rbd_image_read_size(struct rbd_image *image, struct job *job)
     if (rc == 0) {
         image->size_bytes = size;
         image->is_secondary = features & RBD_FEATURE_NON_PRIMARY;
-        flattens_prepare(image, image->io_handle); /* the end of a migration, or a rollback, opens the ancestors anew */
+        /* A refresh may open the ancestors anew. */
+        line_guard(image, image->handle);
+        if (image->io_handle != image->handle)
+            line_guard(image, image->io_handle);
     }
     pthread_mutex_unlock(&image->size_lock);
     if (rc < 0)

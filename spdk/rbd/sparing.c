@@ -3,6 +3,8 @@
 #include "spdk/string.h"
 #include "spdk/util.h"
 
+#include "ceph/lines.h"
+#include "rbd/line.h"
 #include "rbd/presence.h"
 #include "rbd/request_job.h"
 
@@ -68,18 +70,33 @@ static int zero_what_is_not(rbd_image_t image, uint64_t offset, uint64_t *end)
     return spdk_min(rc, 0);
 }
 
+/* Lowers `*end` if it stops early. */
+static int try_piece(struct rbd_image *image, uint64_t offset, uint64_t *end)
+{
+    uint64_t first = *end;
+    /* The search goes past the guard of the line. */
+    int rc = find_data(image, offset, *end, &first) ?: ceph_check_line(image->handle);
+
+    if (rc == 0 && first < *end) {
+        first = spdk_max(first, offset);
+        *end = spdk_min(*end, first - first % SPARING_PIECE_BYTES + SPARING_PIECE_BYTES);
+        rc = zero_what_is_not(image->handle, first, end);
+    }
+    return rc == 0 && image->cache_forced ? rbd_flush(image->handle) : rc;
+}
+
 static int deallocate_piece(struct rbd_image *image, struct rbd_request *request)
 {
-    uint64_t end = request->offset + spdk_min(request->length, SEARCH_BYTES), first = end;
-    int rc = find_data(image, request->offset, end, &first);
+    uint64_t end = request->offset + spdk_min(request->length, SEARCH_BYTES);
+    int rc = -ESTALE;
 
-    if (rc == 0 && first < end) {
-        first = spdk_max(first, request->offset);
-        end = spdk_min(end, first - first % SPARING_PIECE_BYTES + SPARING_PIECE_BYTES);
-        rc = zero_what_is_not(image->handle, first, &end);
+    for (int attempts = 0; rc == -ESTALE && attempts < MAX_LINE_ATTEMPTS; attempts++) {
+        unsigned mends = image->line.mends;
+
+        rc = try_piece(image, request->offset, &end);
+        if (mends != image->line.mends)
+            rc = -ESTALE;
     }
-    if (rc == 0 && image->cache_forced)
-        rc = rbd_flush(image->handle);
     presence_check_pools(image);
     request->length = end - request->offset;
     return rc;

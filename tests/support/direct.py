@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import types
+import uuid
 
 import rbd
 
@@ -78,6 +79,20 @@ class Disk:
     def read_until_direct(self, offset, length):
         wait_for(lambda: self.goes_direct(lambda: self.read(offset, length)), "direct reads", interval_s=0.01)
         return self.read(offset, length)
+
+
+def export_encrypted(lab, name):
+    """Through the target's own calls, which take the passphrase with no key server. Returns a host and the NSID."""
+    plain, spdk = Disk(lab, create_image(lab, "plain")), lab.gateway.spdk
+    client = spdk("bdev_get_bdevs")[0]["driver_specific"]["rbd"]["cluster_name"]
+    spec = {"cluster_name": client, "pool_name": "rbd", "namespace_name": "", "rbd_name": name, "block_size": BLOCK}
+    spec |= {"encryption": [{"format": "luks1", "passphrase": "passphrase"}], "read_only": False, "auto_resize": False}
+    spdk("bdev_rbd_create", name=name, uuid=str(uuid.uuid4()), direct=True, **spec)
+    lab.gateway.disturbed = True
+    spdk("bdev_rbd_serve", name=name, fenced=[])
+    (group,) = (number for number, (_, nsids) in plain.host.ana_groups().items() if plain.nsid in nsids)
+    namespace = {"bdev_name": name, "anagrpid": group}
+    return plain.host, spdk("nvmf_subsystem_add_ns", nqn=plain.export.nqn, namespace=namespace)
 
 
 def connections_to_ceph(gateway):
