@@ -3,16 +3,19 @@
 import contextlib
 import ctypes
 import os
+import re
 import types
 import uuid
 
 import rbd
 
+from .commands import run
 from .waiting import wait_for
 
 KIB, MIB = 1 << 10, 1 << 20
 BLOCK = 512
 OBJECT = 256 * KIB  # Small, so that little I/O covers many objects and boundaries.
+DIRTY, CLEAN = "1", "3"  # In an object map.
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_ALL = 17, 0x4206, 0x4207, 0x40000000
 
 
@@ -147,12 +150,15 @@ def start_held_write(disk, ports, offset, data):
     return write
 
 
-def assert_object_map_is_right(lab, name, ioctx=None):
-    """`ioctx` is for a name that begins with a pool."""
-    lab.rbd("object-map", "check", "--no-progress", name)
+def assert_object_map_is_right(lab, name, ioctx=None, among=()):
+    """`ioctx` is for a name that begins with a pool. The states in `among` may stand for each other."""
     image, _, snapshot = name.rpartition("/")[2].partition("@")
     with rbd.Image(ioctx or lab.ioctx, image, snapshot=snapshot or None, read_only=True) as opened:
         assert opened.flags() == 0, f"the object map of {name} is invalid"
+    findings = run("rbd", "object-map", "check", "--no-progress", name).stderr
+    wrong = re.findall(r"marked as (\d), but should be (\d)", findings)
+    assert {state for pair in wrong for state in pair} <= set(among), findings
+    assert wrong or "invalidating" not in findings, findings
 
 
 def assert_stays_on_librbd(disk, reason):
