@@ -65,6 +65,9 @@ def test_no_read_gives_zeros_when_a_pool_is_deleted(lab, engine, holding):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         reading = pool.submit(wait_for, is_known_to_be_gone, "reads to fail", 20, interval_s=0)
         delete_pool(lab)
+        if holding == "an ancestor":  # The first block is in the cache of parents, and stays right.
+            lab.gateway.spdk("rbd_wait_for_osdmap")
+            assert disk.start_read(BLOCK, BLOCK).result(20).status in GONE
         reading.result(60)
     disk.host.write(other.nsid, 0, DATA)
 
