@@ -163,3 +163,7 @@ RUN apt-install libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients syslin
 FROM hypervisor-packages AS hypervisor
 COPY tests/hypervisor/ /usr/local/lib/hypervisor/
 RUN /usr/local/lib/hypervisor/make-golden-image /golden.img
+
+# A test copies it to where the guest can see it.
+FROM pip AS os-brick
+RUN --mount=type=secret,id=ca pip-install /opt/scratch --target /os-brick 'os-brick~=7.1' 'oslo.service[threading]'
