@@ -35,22 +35,27 @@ def slow_link(gateway):
 
 
 @pytest.mark.lab(gateways=0)
-def test_a_host_whose_connection_is_ended_never_gets_anothers_data(lab):
+@pytest.mark.parametrize("slow", [False, pytest.param(True, marks=pytest.mark.long)], ids=["unread", "slow-link"])
+def test_a_host_whose_connection_is_ended_never_gets_anothers_data(lab, slow):
     gateway = lab.add_gateway(cpus="0")
     own, secret = lab.export(), lab.export()
     lab.connect(own).write(own.nsid, 0, b"a" * LARGE)
     lab.connect(secret).write(secret.nsid, 0, b"b" * LARGE)
-    with io_queue(lab, own) as victim, io_queue(lab, secret) as other, slow_link(gateway):
+    link = slow_link(gateway) if slow else contextlib.nullcontext()
+    with io_queue(lab, own) as victim, io_queue(lab, secret) as other, link:
         victim.send(victim.capsule(read(own, LARGE)))
         received = victim.socket.recv(4 * KIB)
         victim.send(b"\xff" * 128)
+        # After these round trips, the ended queue's buffers are the next to be used, if they are free.
+        for _ in range(2):
+            other.execute(read(secret, 512)).check()
         other.send(*(other.capsule(read(secret, LARGE), identifier) for identifier in range(2)))
+        assert other.completion()[1].data == b"b" * LARGE
         with contextlib.suppress(ConnectionError):
             while more := victim.socket.recv(LARGE):
                 received += more
         assert b"a" * 64 in received
         assert b"b" * 64 not in received
-        assert other.completion()[1].data == b"b" * LARGE
 
 
 @pytest.mark.long
