@@ -6,7 +6,6 @@
 #include <rbd/librbd.h>
 
 #include "direct/cache.h"
-#include "direct/cache_demand.h"
 #include "direct/stored_map.h"
 
 /* With any of these, a snapshot's data is simply in its objects. */
@@ -23,9 +22,11 @@ struct held_ancestor {
 static pthread_mutex_t g_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, ancestor) g_ancestors;
 static uint64_t g_last_number;
+static _Atomic uint64_t g_data_bytes; /* of all ancestors */
 
-/* By its object map, if it has one. Past that one's first page, every object counts. */
-static void add_demand(rados_t rados, struct ancestor *ancestor)
+/* For the data that the ancestor has by its object map, if it has one. Past that one's first page, every object counts.
+ */
+static void prepare_cache(rados_t rados, struct ancestor *ancestor)
 {
     struct object_table *table = ancestor->table;
     uint64_t objects = table->count;
@@ -34,7 +35,7 @@ static void add_demand(rados_t rados, struct ancestor *ancestor)
     for (uint64_t object = 0; object < spdk_min(table->count, OBJECTS_PER_PAGE); object++)
         objects -= object_state(table, object) == OBJECT_ABSENT;
     ancestor->data_bytes = objects * ancestor->stripes_per_object * ancestor->stripe_unit;
-    cache_demand_change(ancestor->data_bytes);
+    cache_prepare(g_data_bytes += ancestor->data_bytes);
 }
 
 static void put_ancestor(struct ancestor *ancestor)
@@ -44,7 +45,7 @@ static void put_ancestor(struct ancestor *ancestor)
         struct ancestor *parent = ancestor->inheritance.parent;
 
         LIST_REMOVE(ancestor, entry);
-        cache_demand_change(-ancestor->data_bytes);
+        g_data_bytes -= ancestor->data_bytes;
         object_table_put(ancestor->table);
         free(ancestor);
         ancestor = parent;
@@ -111,7 +112,7 @@ static struct ancestor *get_ancestor(rados_t rados, struct ceph_session *session
         ancestor->references++;
     pthread_mutex_unlock(&g_lock);
     if (ancestor && is_new)
-        add_demand(rados, ancestor);
+        prepare_cache(rados, ancestor);
     put_ancestor(parent);
     return ancestor;
 }

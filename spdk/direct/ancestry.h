@@ -22,7 +22,7 @@ struct ancestor {
     struct object_set objects;
     struct generation generation;
     const struct ceph_session *session;
-    int64_t data_bytes; /* at most; for its maker and for whoever frees it */
+    uint64_t data_bytes; /* at most; for its maker and for whoever frees it */
 
     /* Under ancestry.c's lock. */
     unsigned references;

@@ -13,6 +13,7 @@
 #define READING 1u
 #define WRITING 0x80000000u
 #define COUNTER_SETS 32
+#define MAX_PREPARED_BYTES (UINT64_C(1) << 30) /* an image waits for them as it is opened */
 
 struct page_key {
     uint64_t snapshot, page;
@@ -79,7 +80,7 @@ static void populate(void *memory, size_t bytes)
 
 void cache_prepare(uint64_t bytes)
 {
-    uint64_t slots = spdk_min(bytes / CACHE_PAGE_BYTES, g_cache.slot_count);
+    uint64_t slots = spdk_min(spdk_min(bytes, MAX_PREPARED_BYTES) / CACHE_PAGE_BYTES, g_cache.slot_count);
 
     populate(g_cache.buckets, g_cache.bucket_count * sizeof(struct bucket) + slots * sizeof(struct slot));
     populate(g_cache.pages, slots * CACHE_PAGE_BYTES);

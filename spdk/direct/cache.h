@@ -19,7 +19,7 @@ struct cache_counts {
 bool cache_create(uint64_t bytes);
 bool cache_exists(void);
 
-/* Blocks. Takes the memory for the first so many bytes, since a page fault can hold a reactor up for milliseconds. */
+/* Blocks. Takes the memory for the first so many bytes, or a GiB, so that reactors are spared those page faults. */
 void cache_prepare(uint64_t bytes);
 
 /* `snapshot` is any number but 0 that names it. Returns how many bytes, from the start of `data`, it has filled in. */
