@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import rbd
+from support.cold import ColdPool
 from support.full import full
-from support.management import size_seen, stored
+from support.management import STATE_OBJECT, size_seen, stored
 from support.nvme import HOST_NQN
 from support.waiting import wait_for
 from support.writer import Writer
@@ -54,6 +55,11 @@ def reach(gateway, export, step, percent=0):
         return now.step == step and now.percent >= percent
 
     wait_for(reached, f"step {step!r}", timeout_s=90, interval_s=0.02)
+
+
+def outcomes(gateway, export):
+    events = gateway.api.list_events().events
+    return [each for each in events if each.kind == "volume" and f"{export.nqn}/" in each.text]
 
 
 def slow_image(lab, mib, content, features="layering,exclusive-lock,object-map,fast-diff"):
@@ -117,6 +123,58 @@ def test_a_rollback_needs_force_only_while_hosts_write(lab):
     assert read_all(host, export, 8) == bytes(8 * MIB)
     watcher.wait_for_event(CHANGED_NAMESPACES_LOG)
     assert size_seen(watcher, export.nsid) == 8 * MIB
+    assert [bool(each.error) for each in outcomes(lab.gateway, export)] == [True, False]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("change", ["compare and write", "write zeroes", "stuck write"])
+def test_every_kind_of_write_stops_a_rollback_without_force(lab, change):
+    cold = ColdPool(lab)
+    export, host = cold.export(anagrpid=1)
+    lab.rbd("snap", "create", "--no-progress", f"{export.image}@before")
+    host.write(export.nsid, 0, NEW[:512])
+    if change == "stuck write":
+        cold.set_active(False)
+        stuck = host.submit(host.write_command(export.nsid, 0, NEW[:512]))
+    lab.gateway.api.namespace_rollback(**place(export), snapshot="before")
+    while (now := lab.gateway.api.get_procedure(**place(export))).step == "checking":
+        if change == "compare and write":
+            host.compare_and_write(export.nsid, 0, NEW[:512], NEW[:512])
+        elif change == "write zeroes":
+            host.execute(host.write_zeroes_command(export.nsid, 1, 1))
+    assert (now.failure_code, "--force" in now.failure) == (errno.EBUSY, True)
+    if change == "stuck write":
+        cold.set_active(True)
+        stuck.result(60).check()
+
+
+@pytest.mark.long
+def test_a_rollback_without_monitors_is_called_off_and_hosts_go_on(lab):
+    export = lab.export(8 * MIB)
+    host = lab.multipath(export)
+    lab.rbd("snap", "create", "--no-progress", f"{export.image}@blank")
+    host.write(export.nsid, 0, NEW)
+    lab.mon("pause")
+    result = run(lab.gateway, "rollback", export, "--snapshot=blank", "--force", check=False, timeout=30)
+    assert (result.returncode, "monitor" in result.stderr) == (errno.ETIMEDOUT, True)
+    assert read_all(host, export, 1) == NEW
+    assert ["monitor" in each.error for each in outcomes(lab.gateway, export)] == [True]
+    lab.mon("resume")
+    wait_for(lambda: lab.gateway.api.get_procedure(**place(export)).step == "failed", "the cleaning")
+    assert read_all(host, export, 1) == NEW
+
+
+@pytest.mark.long
+def test_a_rollback_does_not_begin_long_after_it_was_asked_for(lab):
+    export = lab.export(8 * MIB)
+    host = lab.multipath(export)
+    lab.rbd("snap", "create", "--no-progress", f"{export.image}@blank")
+    host.write(export.nsid, 0, NEW)
+    with lab.osds_paused():
+        reply = lab.gateway.raw.namespace_rollback(**place(export), snapshot="blank", force=True, timeout=15)
+    assert reply.status == errno.ETIMEDOUT
+    assert not lab.gateway.api.get_procedure(**place(export)).id
+    assert read_all(host, export, 1) == NEW
 
 
 def begin_slow_rollback(lab, **options):
@@ -175,6 +233,21 @@ def test_a_lone_gateway_that_is_killed_never_serves_half_a_rollback(lab, fault):
 
 
 @pytest.mark.long
+def test_a_namespace_cannot_be_deleted_while_its_rollback_is_tried_again(lab):
+    export, gateway = begin_slow_rollback(lab)
+    gateway.kill()
+    ((key, value),) = (each for each in stored(lab).items() if b"rolling_back" in each[1])
+    record = json.loads(value)
+    record["procedure"]["error"] = "An earlier try failed"
+    OmapObject(lab.ioctx, STATE_OBJECT).write({}, {key: json.dumps(record).encode()})
+    gateway.start()
+    wait_for(lambda: not gateway.api.get_procedure(**place(export)).error, "the next try", interval_s=0.02)
+    assert gateway.api.get_procedure(**place(export)).step == "rolling_back"
+    assert gateway.raw.namespace_delete(**place(export)).status == errno.EBUSY
+    assert read_all(lab.multipath(export), export, 16) == ROLLED_BACK
+
+
+@pytest.mark.long
 def test_a_migration_takes_snapshots_and_reservations_along_and_leaves_nothing(lab, pool):
     export = lab.export(16 * MIB)
     host, admin = lab.multipath(export), lab.connect(export)
@@ -224,6 +297,8 @@ def test_a_read_during_a_migration_never_gets_a_snapshots_data(lab, pool):
     reach(lab.gateway, export, "copying")
     with lab.rados.open_ioctx(pool) as other, rbd.Image(other, image) as handle, pytest.raises(rbd.ImageBusy):
         handle.remove_snap("b")
+    backup = {"rbd_pool_name": pool, "rbd_image_name": f"{image}@b", "read_only": True, "block_size": 512}
+    assert lab.gateway.raw.namespace_add(subsystem_nqn=export.nqn, **backup).status == errno.EBUSY
     assert host.read(export.nsid, 0, 1) == NEWEST[:512]
     assert lab.connect(export).compare_and_write(export.nsid, 4 * BLOCKS - 1, NEWEST[:512], NEWEST[:512]) == (0, 0)
     assert lab.gateway.api.get_procedure(**place(export)).step == "copying"

@@ -1,5 +1,6 @@
 """Beginning a rollback or a migration, and asking how it goes. `ha.procedures` carries them out."""
 
+import asyncio
 import errno
 import secrets
 from typing import Any
@@ -8,12 +9,15 @@ from control.api.calls import require_upgraded_group, rpc
 from control.api.namespaces import image_facts
 from control.api.proto import operations_pb2 as pb
 from control.ha.node import Node
-from control.model.errors import require
+from control.model.errors import GatewayError, require
 from control.model.records import Image, ImageSpec, Namespace, Procedure
 from control.model.rules import namespaces as namespace_rules
 from control.model.rules import procedures as rules
 from control.store import snapshots
 from control.store.procedures import check_migration
+
+# A rollback that began whenever Ceph came back would hit a disk whose owner had long given up, and mounted it again.
+_CHECKS_SEC = 10
 
 
 def _describe(procedure: Procedure | None) -> pb.procedure_status:
@@ -52,11 +56,15 @@ async def _begin(node: Node, namespace: Namespace, **fields: Any) -> pb.procedur
 
 @rpc.change
 async def namespace_rollback(node: Node, request: pb.namespace_rollback_req) -> pb.procedure_status:
-    namespace = await _find(node, request)
-    if (procedure := namespace.under_way) and procedure.snapshot and procedure.snapshot == request.snapshot:
-        return _describe(procedure)
-    image = await _sole_image(node, namespace)
-    snapshot_id = await node.images.threads(snapshots.snapshot_id, node.images, image, request.snapshot)
+    try:
+        async with asyncio.timeout(_CHECKS_SEC):
+            namespace = await _find(node, request)
+            if (procedure := namespace.under_way) and procedure.snapshot and procedure.snapshot == request.snapshot:
+                return _describe(procedure)
+            image = await _sole_image(node, namespace)
+            snapshot_id = await node.images.threads(snapshots.snapshot_id, node.images, image, request.snapshot)
+    except TimeoutError:
+        raise GatewayError(errno.ETIMEDOUT, "Ceph does not answer, so the rollback was not begun") from None
     step = "preparing" if request.force else "checking"
     return await _begin(node, namespace, step=step, image=image, snapshot=request.snapshot, snapshot_id=snapshot_id)
 

@@ -13,6 +13,8 @@ POLL_SEC = 0.3
 POLL_TIMEOUT_SEC = 5
 # A gateway that restarts is back within this time.
 SILENCE_SEC = 60
+# After a failure. Whatever caused that may hold the cleaning up too.
+CLEANING_SEC = 5
 GOES_ON = "The gateways carry on. Repeat the command to watch."
 
 
@@ -49,8 +51,13 @@ def _watch(client: Client, out: Output, place: dict[str, Any], reply: Any, what:
 
 def _await_end(client: Client, out: Output, place: dict[str, Any], begun: Any) -> Any:
     latest, answered = begun, time.monotonic()
+    hopeful = answered
     with progress_bar() as show:
         while latest.id == begun.id and latest.step != "failed":
+            if not latest.failure:
+                hopeful = time.monotonic()
+            elif time.monotonic() - hopeful > CLEANING_SEC:
+                break
             show(
                 latest.percent / 100, latest.step.replace("_", " ") + (f" {latest.percent}%" if latest.percent else "")
             )

@@ -33,11 +33,12 @@ _LOOK_SEC = 0.25
 _RETRY_SEC = 5
 # As long as ext4 and most databases let pass between writes, if they have any to make.
 _QUIET_SEC = 5
-# Hosts wait while the image is being closed and prepared. Both together stay below their usual time-out of 30 s.
+# Hosts wait while the image is being closed and prepared. All three together stay below their usual time-out of 30 s.
+_CONNECT_SEC = 6
 _CLOSE_SEC = 8
 _PREPARE_SEC = 15
 _PROGRESS_SEC = 1
-_CHANGE_COUNTERS = ("num_write_ops", "num_unmap_ops", "num_copy_ops")
+_REVOCABLE = ("checking", "preparing")
 
 
 def _is_due(roster: Roster, name: str, namespace: Namespace, procedure: Procedure) -> bool:
@@ -96,13 +97,25 @@ class _Worker:
             roster = (await self._node.rosters.look()).roster
             if _is_due(roster, self._node.name, self._namespace, self._procedure):
                 await self._advance(worker=self._incarnation)
-                async with self._fenced_client() as client:
-                    await self._finish(Steps(self._node.images, client))
+                async with contextlib.AsyncExitStack() as stack:
+                    await self._finish(Steps(self._node.images, await self._connect(stack)))
         except Superseded:
             pass
         except Exception as error:  # Another worker is started in its place.
             log.warning("The %s of %s: %s", self._procedure.kind, self._procedure.image, error)
             await asyncio.sleep(_RETRY_SEC)
+
+    async def _connect(self, stack: contextlib.AsyncExitStack) -> Any:
+        """A new client needs a monitor. Hosts do not, so they must not wait for one."""
+        connecting = asyncio.create_task(stack.enter_async_context(self._fenced_client()))
+        connected = (await asyncio.wait([connecting], timeout=_CONNECT_SEC))[0] and not connecting.exception()
+        try:
+            if not connected and self._procedure.step in _REVOCABLE:
+                async with self._failure_noted():
+                    raise GatewayError(errno.ETIMEDOUT, "Cannot connect to a Ceph monitor")
+        finally:
+            await asyncio.wait([connecting])
+        return connecting.result()
 
     @contextlib.asynccontextmanager
     async def _fenced_client(self) -> AsyncIterator[Any]:
@@ -158,7 +171,7 @@ class _Worker:
             me = (await self._node.rosters.look()).roster.members.get(self._node.name)
             if not (me and me.incarnation == self._incarnation and self._node.target):
                 raise Superseded from None
-            if self._procedure.step in ("checking", "preparing"):
+            if self._procedure.step in _REVOCABLE:
                 await self._call_off(error)
             else:
                 await self._advance(error=str(error))
@@ -166,16 +179,28 @@ class _Worker:
 
     async def _call_off(self, error: GatewayError) -> None:
         await self._advance(step="cleaning", failure=f"{error}. The disk is as it was", failure_code=error.code)
+        self._record("was called off", str(error))
+
+    def _record(self, outcome: str, error: str) -> None:
+        """The call that began it is in the history as a success."""
+        what = f"The {self._procedure.kind} of {self._namespace.subsystem_nqn}/{self._namespace.nsid}"
+        self._node.events.record("volume", f"{what} {outcome}", error=error)
 
     async def _check_quiet(self) -> None:
-        async def changes() -> list[int]:
-            answer = await self._node.running().call("bdev_get_iostat", name=self._namespace.bdev_name)
-            return [answer["bdevs"][0][counter] for counter in _CHANGE_COUNTERS]
+        running, advice = self._node.running(), "stop them, or use --force"
+
+        async def changes() -> int:
+            (info,) = await running.call("bdev_rbd_get_images", name=self._namespace.bdev_name)
+            return int(info["changes"])
 
         before = await changes()
         for _ in range(_QUIET_SEC):
             await asyncio.sleep(1)
-            require(await changes() == before, "Hosts are writing: stop them, or use --force", errno.EBUSY)
+            require(await changes() == before, f"Hosts are writing: {advice}", errno.EBUSY)
+        # A host whose writes are stuck sends no more.
+        for each in await running.in_flight("namespace", self._namespace.subsystem_nqn):
+            stuck = each.uuid == self._uuid and each.age_ms >= 1000 * _QUIET_SEC
+            require(not stuck, f"Hosts wait for their I/O: {advice}", errno.EBUSY)
         await self._advance(step="preparing")
 
     async def _await_closing(self) -> None:
@@ -206,7 +231,7 @@ class _Worker:
         preparation = asyncio.create_task(self._threads(prepare))
         if not (await asyncio.wait([preparation], timeout=_PREPARE_SEC))[0]:
             try:
-                await self._call_off(GatewayError(errno.ETIMEDOUT, "Ceph does not answer: is a pool full or down?"))
+                await self._call_off(GatewayError(errno.ETIMEDOUT, "Ceph does not answer: a pool may be full or down"))
             finally:
                 # What it still makes has to be cleaned up too.
                 await asyncio.gather(preparation, return_exceptions=True)
@@ -217,11 +242,14 @@ class _Worker:
             await self._advance(step="rolling_back")
 
     async def _roll_back(self, steps: Steps) -> None:
+        if self._procedure.error:
+            # That permits a deletion, after which the image could be exported anew while we still change it.
+            await self._advance(error="")
         if self._may_be_half_rolled_back:
             await self._threads(steps.rebuild_object_map, self._procedure.image)
         self._may_be_half_rolled_back = True
         if await self._threads(steps.roll_back, self._procedure):
-            await self._advance(step="cleaning", error="")
+            await self._advance(step="cleaning")
         else:
             await self._call_off(GatewayError(errno.ENOENT, "The snapshot has been removed"))
 
@@ -260,6 +288,8 @@ class _Worker:
                 await self._threads(steps.discard_destination, procedure, procedure.destination)
             await self._threads(steps.drop_snapshot, procedure, procedure.image)
         await self._store(replace(procedure, step="failed", error="") if procedure.failure else None, {})
+        if not self._procedure.failure:
+            self._record("has ended", procedure.failure)
 
 
 def _record_fields(spec: ImageSpec, data_pool: str) -> dict[str, str]:

@@ -51,7 +51,11 @@ def clone(images: Images, namespace: Namespace) -> Image:
     parent = images.named(ImageSpec(namespace.rbd_pool_name, namespace.rados_namespace_name, name))
     snapshot_id(images, parent, snapshot)
     with images.open(parent, "clone", read_only=True) as handle:
-        layered = handle.features() & rbd.RBD_FEATURE_LAYERING
+        features = handle.features()
+    # While an object is being copied, a read of one snapshot can get an older one's data.
+    migrating = features & rbd.RBD_FEATURE_MIGRATING
+    require(not migrating, f"Image {parent} is being migrated: export its snapshot afterwards", errno.EBUSY)
+    layered = features & rbd.RBD_FEATURE_LAYERING
     require(layered, f"Image {parent} lacks the layering feature, which exporting a snapshot needs", errno.EOPNOTSUPP)
     with images.directory.pool(parent.id.pool_id, parent.id.namespace, f"clone {parent}@{snapshot}") as ioctx:
         rbd.RBD().clone(ioctx, name, snapshot, ioctx, namespace.rbd_image_name, _FEATURES, clone_format=2)

@@ -95,6 +95,7 @@ void command_parse(struct rbd_io *io)
     struct range whole = {request->offset, request->offset + request->length}, none = {0};
     io->claim.changed = rbd_changes_data(request->operation) ? whole : none;
     io->claim.read = rbd_changes_data(request->operation) ? none : whole;
+    counter_add(&io->lane->counters.changes, rbd_changes_data(request->operation));
     if (spdk_likely(request->operation != RBD_COPY))
         return;
     if ((io->copy = copy_of(bdev_io))) {

@@ -111,6 +111,7 @@ static void add_counters(struct rbd_counters *sum, const struct rbd_counters *pa
     counter_add(&sum->librbd_ios, part->librbd_ios);
     counter_add(&sum->direct_ios, part->direct_ios);
     counter_add(&sum->waiting, part->waiting);
+    counter_add(&sum->changes, part->changes);
     for (int direction = 0; direction < DIRECTION_COUNT; direction++) {
         for (int i = 0; i < LATENCY_BUCKETS; i++)
             counter_add(&sum->latency[direction][i], part->latency[direction][i]);

@@ -23,6 +23,7 @@ struct rbd_bdev_spec {
 /* Each has one writer, and is read from the app thread as it runs. */
 struct rbd_counters {
     _Atomic uint64_t librbd_ios, direct_ios, waiting;
+    _Atomic uint64_t changes; /* commands that would change data, counted as they arrive */
     _Atomic uint64_t latency[DIRECTION_COUNT][LATENCY_BUCKETS];
 };
 

@@ -100,6 +100,7 @@ static void write_info(struct rbd_bdev *rbd, struct spdk_json_write_ctx *w)
     spdk_json_write_named_uint64(w, "direct_ios", counters.direct_ios);
     spdk_json_write_named_uint64(w, "librbd_ios", counters.librbd_ios);
     spdk_json_write_named_uint64(w, "waiting", counters.waiting);
+    spdk_json_write_named_uint64(w, "changes", counters.changes);
     spdk_json_write_name(w, "fallbacks");
     reason_write_counts(w, &rbd->admission.reasons, KIND_FALLBACK);
     spdk_json_write_name(w, "failures");
