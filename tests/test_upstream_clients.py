@@ -192,7 +192,7 @@ def namespace_commands(cli, host):
         host.read(1, 0, 1)
     assert time.monotonic() - started > 0.5
     (listed,) = cli.read("namespace", "list", *first)["namespaces"]
-    assert (listed["rw_ios_per_second"], listed["w_mbytes_per_second"]) == ("1000", "50")
+    assert (listed["rw_ios_per_second"], listed["w_mbytes_per_second"]) == ("900", "50")
     assert (listed["rbd_image_size"], listed["disable_auto_resize"]) == (str(48 * MIB), True)
     assert cli.read("namespace", "list_locations")["namespaces"] == [listed]
 

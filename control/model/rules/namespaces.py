@@ -44,8 +44,8 @@ def check_request(namespace: Namespace) -> None:
     if namespace.snapshot:
         names.check_text("The snapshot", namespace.snapshot, 511)
         require(re.fullmatch("[^/@]+@[^/@]+", namespace.snapshot), f"{namespace.snapshot!r} is not IMAGE@SNAPSHOT")
+        require(not namespace.create_image, "A new image's name cannot contain '@', which marks a snapshot")
         require(namespace.read_only, "A snapshot cannot be written: use --read-only", errno.EROFS)
-        require(not namespace.create_image, "A snapshot cannot be created here: use `rbd snap create`")
     names.check_text("The location", namespace.location)
     if namespace.create_image:
         check_size(namespace.size)
