@@ -19,6 +19,10 @@ def test_the_monitor_follows_a_gateway_from_its_start_to_its_removal(lab, wait_f
         entries = lab.ceph_json("nvme-gw", "show", lab.pool, "")["Created Gateways:"]
         return [entry["Availability"] for entry in entries]
 
+    def namespace_counts():
+        shown = lab.ceph_json("nvme-gw", "show", lab.pool, "")
+        return [each.get("num-namespaces") for each in (shown, *shown["Created Gateways:"])]
+
     def warnings():
         return {check for check in lab.ceph_json("health")["checks"] if check.startswith("NVMEOF_GATEWAY")}
 
@@ -33,8 +37,7 @@ def test_the_monitor_follows_a_gateway_from_its_start_to_its_removal(lab, wait_f
     settle("AVAILABLE", "AVAILABLE")
     listeners = lab.ceph_json("nvme-gw", "listeners", lab.pool, "")["Created listeners"][export.nqn]
     assert [listener["address"] for listener in listeners] == [first.addr, second.addr]
-    shown = lab.ceph_json("nvme-gw", "show", lab.pool, "")
-    assert [each["num-namespaces"] for each in (shown, *shown["Created Gateways:"])] == [1, 0, 1]
+    wait_for(lambda: namespace_counts() == [1, 0, 1], "the monitor to count the namespace", interval_s=0.5)
 
     # The dead gateway's entry stays available for a while, and must not pass for an upstream gateway's.
     second.kill()
