@@ -117,8 +117,8 @@ def test_a_new_gateway_beside_the_first_release_waits_for_the_host_too(lab):
         assert holds(lambda: not served(third)[2], 20)
         assert incarnations(lab) == before
         for gateway in lab.gateways[:2]:
+            third.cli("gateway", "ok-to-stop", "--gateway", gateway.host, "--wait", 60)
             gateway.restart(QUICK_BALANCE)
-            wait_for(lambda: all(path.states for path in host.paths))
         # A stop hands over by the number of hosts too, so the third has had nothing.
         assert holds(lambda: not served(third)[2], 2)
         host.paths += connect_all(lab, exports[0], [third]).paths

@@ -170,11 +170,15 @@ class Group:
         assert name not in lab.rbd("ls").split()
 
     def configuration(self):
-        """Without the groups that balancing chose."""
+        """Without the groups that balancing chose, or empty fields, of which a newer release has more."""
         stored = self.api.get_configuration()
         for namespace in stored.namespaces:
             if namespace.uuid not in stored.pinned:
                 namespace.ClearField("anagrpid")
+        for record in (*stored.subsystems, *stored.namespaces):
+            for field, value in record.ListFields():
+                if not value:
+                    record.ClearField(field.name)
         return stored
 
     def volumes(self):
