@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 
 import pytest
 import yaml
@@ -87,10 +88,43 @@ def test_a_deleted_gateway_leaves_nothing_behind(lab, wait_for):
     lab.owner(export, [first])
     first.cli(*delete)
     assert [each.host_name for each in first.api.get_status().gateways] == [first.host]
-    assert [each.host_name for each in first.api.list_listeners(subsystem=export.nqn).listeners] == [first.host]
+    assert listening(first, export) == [first.host]
     wait_for(lambda: first.api.list_namespaces(subsystem=export.nqn).namespaces[0].load_balancing_group == 1)
     assert host.read(export.nsid, 0, 1) == b"x" * 512
     assert first.cli(*delete, check=False).returncode == errno.ENODEV
+
+
+def listening(gateway, export):
+    return sorted(each.host_name for each in gateway.api.list_listeners(subsystem=export.nqn).listeners)
+
+
+@pytest.mark.long
+def test_no_gateway_is_deleted_beside_upstream(lab):
+    ours, replaced = lab.gateways
+    export = lab.export()
+    lab.disturb_cluster()  # The monitor will know the upstream gateway.
+    replaced.restart(upstream=True)
+    refusal = ours.raw.delete_gateway(gateway=replaced.host)
+    assert (refusal.status, "upstream" in refusal.error_message) == (errno.EBUSY, True)
+    assert listening(ours, export) == [ours.host, replaced.host]
+
+
+@pytest.mark.long
+def test_a_gateway_is_deleted_beside_the_first_release(lab, wait_for):
+    new, gone = lab.gateways
+    old = lab.add_gateway(release="46e3a42")
+    export = lab.export(anagrpid=2)
+    host = lab.multipath(export)
+    host.write(export.nsid, 0, b"x" * 512)
+    assert new.raw.delete_gateway(gateway=old.host).status == errno.EBUSY
+    gone.kill()
+    lab.owner(export, [new, old])
+    wait_for(lambda: not new.raw.delete_gateway(gateway=gone.host).status, "the deletion")
+    for gateway in new, old:
+        assert listening(gateway, export) == [new.host, old.host]
+        wait_for(lambda gateway=gateway: len(gateway.api.get_status().gateways) == 2, f"{gateway} to forget it")
+    new.stop()
+    assert lab.connect(export, lab.owner(export, [old])).read(export.nsid, 0, 1) == b"x" * 512
 
 
 @pytest.mark.long
@@ -176,6 +210,23 @@ def test_recovery_into_a_new_group(lab, wait_for):
     assert_recovered(lab, export)
     assert "Nothing to change" in apply(heir, document).stdout
     assert lab.rbd("image-meta", "get", export.image, "NVME_IMAGE_IDENTIFICATION").count(export.uuid) == 1
+
+
+@pytest.mark.long
+def test_the_dry_run_misses_no_image_or_snapshot_for_want_of_a_size(lab):
+    namespaces = [{"pool": lab.pool, "image": image, "read_only": True} for image in ("disk", "disk@backup")]
+    document = {"subsystems": [{"nqn": "nqn.2016-06.io.spdk:recovered", "namespaces": namespaces}]}
+
+    def missing():
+        return re.findall(r"rbd/(\S+) does not exist", apply(lab.gateway, document, "--dry-run").stderr)
+
+    assert missing() == ["disk", "disk@backup"]
+    lab.rbd("create", "--size=4M", "disk")
+    assert missing() == ["disk@backup"]
+    assert apply(lab.gateway, document).returncode == errno.EINVAL
+    assert not lab.gateway.api.list_subsystems().subsystems
+    lab.rbd("snap", "create", "--no-progress", "disk@backup")
+    assert apply(lab.gateway, document).returncode == 0
 
 
 @pytest.mark.long

@@ -57,6 +57,10 @@ async def delete_gateway(node: Node, request: pb.delete_gateway_req) -> req_stat
     member = member_named(roster, request.gateway)
     require(not member.incarnation, f"{member.name} is running: stop it first", errno.EBUSY)
     require(not roster.fencing(), "A failover is under way: try again", errno.EAGAIN)
+    # Nothing records an upstream gateway's host name. One that has just started shows only by its watch.
+    beside_upstream = roster.upstream is not None or await node.upstream.is_watched(node.registrations)
+    why = "An upstream gateway, which may use these listeners, is running, or something else watches the state object"
+    require(not beside_upstream, why, errno.EBUSY)
 
     def drop_listeners(state: State) -> Change:
         return Change(drop=tuple(each for each in state.all(Listener) if each.host_name == member.host_name))

@@ -10,6 +10,7 @@ from control.ha.node import Node
 from control.model import names
 from control.model.errors import require
 from control.model.records import ImageSpec
+from control.store import snapshots
 
 
 def _spec(name: pb.image_name) -> ImageSpec:
@@ -20,8 +21,13 @@ def _spec(name: pb.image_name) -> ImageSpec:
 
 @rpc.read
 async def list_missing_images(node: Node, request: pb.image_names) -> pb.missing_images:
+    def exists(spec: ImageSpec) -> bool:
+        name, at, snapshot = spec.name.partition("@")
+        image = node.images.directory.find(ImageSpec(spec.pool, spec.namespace, name))
+        return image is not None and (not at or snapshot in snapshots.snapshot_ids(node.images, image))
+
     def missing() -> list[pb.image_name]:
-        return [each for each in request.images if not node.images.directory.find(_spec(each))]
+        return [each for each in request.images if not exists(_spec(each))]
 
     return pb.missing_images(images=await node.images.threads(missing))
 

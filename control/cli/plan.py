@@ -74,10 +74,14 @@ class Plan:
     def _plan_images(self) -> None:
         """Decides which additions make an image, once it is known which images the removals take with them."""
         missing = (self.missing_images or set()) | self.removed_images
-        created = set()
+        created: set[str] = set()
         for step in self.additions:
             image = image_path(*step.image)
             if not step.fields["create_image"]:
+                if image in missing and image not in created:
+                    self.conflicts.append(
+                        f"{step.subsystem}: image {image} does not exist. Restore it, or correct its name"
+                    )
                 continue
             # Hosts know a disk by its UUID, and would take the blank image for the one that has their data.
             permitted = not step.fields["uuid"] or self.create_blank_images

@@ -44,9 +44,9 @@ class Detector:
         """An upstream gateway watches the state object before the monitor lets it serve. But anybody can watch it."""
         if any(registration.upstream for registration in registrations.values()):
             return True
-        return await self._is_watched(registrations) and bool(self._starting or await self.find_machines(roster))
+        return await self.is_watched(registrations) and bool(self._starting or await self.find_machines(roster))
 
-    async def _is_watched(self, registrations: Mapping[str, Registration]) -> bool:
+    async def is_watched(self, registrations: Mapping[str, Registration]) -> bool:
         loop = asyncio.get_running_loop()
         answers: asyncio.Queue[int | None] = asyncio.Queue()
         self._state_object.notify(done=lambda count: loop.call_soon_threadsafe(answers.put_nowait, count))

@@ -39,9 +39,13 @@ def user_snapshots(handle: rbd.Image) -> dict[str, int]:
     return {each["name"]: each["id"] for each in listed if each["namespace"] == rbd.RBD_SNAP_NAMESPACE_TYPE_USER}
 
 
-def snapshot_id(images: Images, image: Image, name: str) -> int:
+def snapshot_ids(images: Images, image: Image) -> dict[str, int]:
     with images.open(image, "list the snapshots of", read_only=True) as handle:
-        found = user_snapshots(handle)
+        return user_snapshots(handle)
+
+
+def snapshot_id(images: Images, image: Image, name: str) -> int:
+    found = snapshot_ids(images, image)
     require(name in found, f"Image {image} has no snapshot {name!r}", errno.ENOENT)
     return found[name]
 
