@@ -248,6 +248,41 @@ def test_a_namespace_cannot_be_deleted_while_its_rollback_is_tried_again(lab):
 
 
 @pytest.mark.long
+def test_health_is_an_error_while_a_rollback_keeps_the_disk_closed(lab):
+    export, gateway = begin_slow_rollback(lab)
+    status = gateway.api.get_status()
+    assert gateway.api.get_procedure(**place(export)).step == "rolling_back"
+    assert ("image", "error") in [(each.kind, each.severity) for each in status.problems]
+    assert status.health == "error"
+    reach(gateway, export, "")
+    wait_for(lambda: gateway.api.get_status().health == "ok", "the error to clear")
+
+
+@pytest.mark.long
+def test_a_procedure_of_a_newer_format_is_left_alone(lab):
+    export, gateway = begin_slow_rollback(lab)
+    gateway.kill()
+    ((key, value),) = (each for each in stored(lab).items() if b"rolling_back" in each[1])
+    record = json.loads(value)
+    record["procedure"]["format"] = 2
+    newer = json.dumps(record).encode()
+    OmapObject(lab.ioctx, STATE_OBJECT).write({}, {key: newer})
+    gateway.start()
+    assert ("record", key) in [(each.kind, each.object) for each in gateway.api.get_status().problems]
+    other = lab.export(4 * MIB, nqn=export.nqn)
+    assert lab.connect(other).namespaces() == [other.nsid] != [export.nsid]
+    assert gateway.raw.namespace_rollback(**place(export), snapshot="before", force=True).status
+    gateway.kill()
+    assert stored(lab)[key] == newer
+    assert NEW[:512] in lab.image_bytes(export.image), "it is still half-way"
+
+    OmapObject(lab.ioctx, STATE_OBJECT).write({}, {key: value})
+    gateway.start()
+    reach(gateway, export, "")
+    assert read_all(lab.multipath(export), export, 16) == ROLLED_BACK
+
+
+@pytest.mark.long
 def test_a_migration_takes_snapshots_and_reservations_along_and_leaves_nothing(lab, pool):
     export = lab.export(16 * MIB)
     host, admin = lab.multipath(export), lab.connect(export)

@@ -11,7 +11,8 @@ from control.model.records import Listener, Namespace
 from control.model.roster import Problem, Roster
 from control.model.state import Scope, State
 
-# With these a host may be unable to do I/O. A "namespace" is one too, where its owner cannot open it.
+# With these a host may be unable to do I/O. A "namespace" is one too, where its owner cannot open it, and so is an
+# "image" that a rollback or a migration keeps closed.
 _ERRORS = {"stuck", "full", "pool", "ceph", "target", "path", "refused", "subsystem", "fence", "failover"}
 # What the roster alone knows of our own gateway.
 _FROM_REPORTER = {"path", "one-path", "restart"}
@@ -58,9 +59,11 @@ def worst(troubles: Iterable[Trouble]) -> Severity:
 
 
 def _severity(gateway: str, problem: Problem, state: State, roster: Roster) -> Severity:
-    if problem.kind == "namespace":
+    if problem.kind in ("namespace", "image"):
         nqn, _, nsid = problem.name.rpartition("/")
         namespace = state.scope(nqn).get(Namespace, int(nsid))
+        if problem.kind == "image":
+            return Severity.ERROR if namespace and namespace.suspended else Severity.WARNING
         if namespace and roster.owners.get(nqn, {}).get(namespace.anagrpid, gateway) == gateway:
             return Severity.ERROR
     return Severity.ERROR if problem.kind in _ERRORS else Severity.WARNING
