@@ -46,6 +46,19 @@ def test_exhausted_buffers(lab):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("limited", ["namespace", "subsystem"])
+def test_a_qos_limit_is_not_taken_for_a_lack_of_buffers(lab, limited):
+    export, gateway = lab.export(), lab.gateway
+    if limited == "namespace":
+        gateway.api.namespace_set_qos_limits(subsystem_nqn=export.nqn, nsid=export.nsid, rw_mbytes_per_second=20)
+    else:
+        gateway.api.set_subsystem_qos(subsystem_nqn=export.nqn, rw_mbytes_per_second=20)
+    with flooded(gateway, export, 1 << 20):
+        wait_for(lambda: gateway.spdk("bdev_rbd_get_images")[0]["waits"].get("buffer_share"))
+        assert not findings(gateway).keys() & {"exhausted-buffers", "slow-target"}
+
+
+@pytest.mark.long
 @pytest.mark.lab(gateways=0)
 def test_a_saturated_reactor_and_a_starved_ceph_thread(lab):
     """librbd answers reads of absent objects itself, so the gateway's one CPU is the limit and not the lab's OSD."""

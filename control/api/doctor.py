@@ -12,10 +12,11 @@ from control.api.proto import operations_pb2 as pb
 from control.ha import surroundings
 from control.ha.node import Node
 from control.model import names
-from control.model.records import Namespace
+from control.model.records import Namespace, Subsystem
 from control.model.state import State
 from control.target import examination, network
 from control.target.examination import Finding
+from control.target.limits import rates
 from control.target.running import RunningTarget
 
 _SAMPLE_SEC = 1
@@ -54,13 +55,15 @@ async def _settings(node: Node, running: RunningTarget, state: State) -> list[Fi
     interfaces = network.scan()
     paths = node.roster.members[node.name].report.paths.values()
     devices = {interfaces[p.socket.address].name for each in paths for p in each if p.socket.address in interfaces}
+    images = await call("bdev_rbd_get_images")
     return [
         *_exhausted_buffers(await call("iobuf_get_stats")),
+        *_exhausted_shares(state, images),
         *examination.placement(sysfs, reactors, set(running.client_cpus), devices),
         *await _queues(running, state, len(reactors)),
         *examination.iommu(sysfs, devices),
         *examination.build(await call("gateway_get_build")),
-        *_indirect_images(state, await call("bdev_rbd_get_images")),
+        *_indirect_images(state, images),
     ]
 
 
@@ -82,6 +85,25 @@ def _exhausted_buffers(modules: list[dict[str, Any]]) -> Iterator[Finding]:
         if waits := sum(module[pool]["retry"] for module in modules):
             observation = f"Requests have waited {waits} times for a buffer of the {pool.replace('_', ' ')}"
             yield Finding("exhausted-buffers", observation, f"Raise {pool}_count in [spdk] iobuf_options.")
+
+
+def _exhausted_shares(state: State, images: list[dict[str, Any]]) -> Iterator[Finding]:
+    """Commands wait for their share before a pool runs out. A QoS limit keeps that share small, whatever the pool."""
+    waited = []
+    for facts in images:
+        namespace = _namespace_of(state, facts)
+        if namespace and facts["waits"].get("buffer_share") and not facts["limits"]:
+            subsystem = state.scope(namespace.subsystem_nqn).get(Subsystem)
+            if not (subsystem and rates(subsystem.qos)):
+                waited.append(str(namespace.image))
+    if waited:
+        observation = f"Commands for {_some(waited)} have waited for their share of the I/O buffers"
+        advice = "Unless Ceph was slow then, raise large_pool_count and small_pool_count in [spdk] iobuf_options."
+        yield Finding("exhausted-buffers", observation, advice)
+
+
+def _namespace_of(state: State, facts: dict[str, Any]) -> Namespace | None:
+    return state.by_uuid.get(facts["name"].removeprefix("bdev_").lower())
 
 
 async def _queues(running: RunningTarget, state: State, reactors: int) -> list[Finding]:
@@ -112,7 +134,7 @@ def _placement_groups(osdmap: dict[str, Any], pools: set[str]) -> list[Finding]:
 def _indirect_images(state: State, images: list[dict[str, Any]]) -> Iterator[Finding]:
     by_reason: dict[str, list[str]] = {}
     for facts in images:
-        namespace = state.by_uuid.get(facts["name"].removeprefix("bdev_").lower())
+        namespace = _namespace_of(state, facts)
         if namespace and facts["serving"] and not facts["direct"]:
             by_reason.setdefault(facts["direct_reason"], []).append(str(namespace.image))
     for reason, found in sorted(by_reason.items()):
