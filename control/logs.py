@@ -1,4 +1,4 @@
-"""The control plane's log. The target writes to the same standard error."""
+"""The control plane's log. `target.output` passes the target's on to the same standard error."""
 
 import logging
 import logging.handlers

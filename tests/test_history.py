@@ -12,6 +12,7 @@ import rados
 from support.credentials import dhchap_key, tls_key
 from support.management import OTHER_HOST, admits, stored
 from support.nvme import HOST_NQN
+from support.spdk import SpdkError
 
 OBJECT = "nvmeof.events"
 pytestmark = pytest.mark.lab(gateways=2)
@@ -57,6 +58,24 @@ def test_changes_are_told_with_caller_and_values_and_no_secret_is_kept(lab, wait
     assert [name for name, text in files.items() if text.startswith('{\n  "error"')] == []
     everything = repr((files, stored(lab, OBJECT)))
     assert [key for key in keys if key.strip(":").split(":")[-1] in everything] == []
+
+
+@pytest.mark.long
+def test_the_bundle_has_the_log_of_a_target_that_has_ended(lab, wait_for, tmp_path):
+    gateway, key = lab.gateway, dhchap_key()
+    for name in "absent-disk", key:
+        with pytest.raises(SpdkError, match="No such device"):
+            gateway.spdk("bdev_get_bdevs", name=name)
+    ended = gateway.target_pid
+    gateway.kill_target()
+    wait_for(lambda: gateway.target_pid not in (None, ended), "the next target")
+    gateway.wait_ready()
+    gateway.cli("support-bundle", "--file", tmp_path / "bundle")
+    with tarfile.open(tmp_path / "bundle") as archive:
+        (entry,) = (each for each in archive if each.name.endswith(f"{gateway.host}/target.log"))
+        text = archive.extractfile(entry).read().decode()
+    assert ("absent-disk" in text, "<key>" in text, key in text) == (True, True, False), gateway.logs()
+    assert "absent-disk" in gateway.logs()
 
 
 def test_the_history_is_bounded_and_a_newer_format_is_left_alone(lab):

@@ -16,6 +16,7 @@ from control.ha.node import Node
 from control.model.errors import GatewayError
 from control.model.names import without_keys
 from control.store.ceph import Threads
+from control.target.output import OUTPUT
 
 _PART_WAIT_SEC = 2
 # None of these pauses a subsystem or shows a key.
@@ -64,5 +65,6 @@ async def get_support_files(node: Node, _request: pb.get_support_files_req) -> p
         "unstored_events": list(node.events.unstored),
         "machine": {"platform": platform.platform(), "cpus": sorted(os.sched_getaffinity(0)), "load": os.getloadavg()},
     }
-    files = {f"{name}.json": _as_json(part) for name, part in parts.items()} | {"control.log": logs.RECENT.text()}
+    files = {f"{name}.json": _as_json(part) for name, part in parts.items()}
+    files |= {"control.log": logs.RECENT.text(), "target.log": OUTPUT.text()}
     return pb.support_files(files={name: without_keys(text) for name, text in files.items()})

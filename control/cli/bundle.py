@@ -93,5 +93,4 @@ def run(client: Client, out: Output, args: Namespace) -> int:
     for each in missing:
         out.warning(f"Missing: {each}")
     out.line(f"Wrote {path}. It has names and addresses, and no keys.")
-    out.line("The target logs only to the container's output: add that, from `cephadm logs` or `journalctl`.")
     return 0

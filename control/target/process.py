@@ -12,6 +12,7 @@ from control.model.config import Config
 from control.model.errors import GatewayError, require
 from control.store.derivation import lock_path
 from control.target import network
+from control.target.output import OUTPUT
 from control.target.rpc import PATCHED_REQUEST_BYTES, Rpc
 from control.target.tuning import Tuning, tune
 
@@ -30,6 +31,12 @@ class Target:
 @contextlib.asynccontextmanager
 async def run_target(config: Config, io_stats: bool) -> AsyncIterator[Target]:
     """The process has ended by the time that the block is left. It keeps no state, so it is simply killed."""
+    async with OUTPUT.pipe() as stderr, _run(config, io_stats, stderr) as target:
+        yield target
+
+
+@contextlib.asynccontextmanager
+async def _run(config: Config, io_stats: bool, stderr: int) -> AsyncIterator[Target]:
     tuning = tune(config.spdk)
     socket = Path(config.spdk.rpc_socket_dir, config.spdk.rpc_socket_name)
     try:
@@ -39,6 +46,7 @@ async def run_target(config: Config, io_stats: bool) -> AsyncIterator[Target]:
         process = await asyncio.create_subprocess_exec(
             *(config.spdk.tgt_path, "--wait-for-rpc", "-r", str(socket), *tuning.arguments),
             env=_ENVIRONMENT | os.environ | {"NVMEOF_DERIVATION_LOCK": str(lock_path(config))},
+            stderr=stderr,
             umask=0o077,
             start_new_session=True,
         )
