@@ -1,5 +1,6 @@
 """Gateways whose target is built with a sanitizer, and has more reactors than the machine needs to have CPUs."""
 
+import contextlib
 import os
 import re
 
@@ -20,9 +21,10 @@ def add_sanitized_gateway(lab, config=None, *, sanitizer, **options):
 
 def assert_no_findings(gateway, since=0):
     """A finding ends the target, and hosts may see no more than a failover. Leaks show only when they are asked for."""
-    try:
-        leaked = gateway.spdk("sanitizer_find_leaks")
-    except (SpdkError, OSError):  # It has another sanitizer, or is not running.
-        leaked = False
-    finding = FINDING.search(gateway.logs()[since:])
+    finding, leaked = FINDING.search(gateway.logs()[since:]), False
+    with contextlib.suppress(SpdkError, OSError):  # It has another sanitizer, or is not running.
+        # What travels in a message between reactors only looks lost, and has arrived by the second call.
+        leaked = gateway.spdk("sanitizer_find_leaks") and gateway.spdk("sanitizer_find_leaks")
+    if leaked:
+        finding = FINDING.search(gateway.logs()[since:])
     assert not (finding or leaked), f"{gateway}: {finding and finding[0]}"
