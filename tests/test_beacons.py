@@ -6,7 +6,8 @@ import pytest
 
 
 def blocklist(lab):
-    return json.JSONDecoder().raw_decode(lab.ceph("osd", "blocklist", "ls", "--format=json").lstrip())[0]
+    entries = json.JSONDecoder().raw_decode(lab.ceph("osd", "blocklist", "ls", "--format=json").lstrip())[0]
+    return {entry["addr"] for entry in entries}
 
 
 def name(gateway):
@@ -40,6 +41,7 @@ def test_the_monitor_follows_a_gateway_from_its_start_to_its_removal(lab, wait_f
     wait_for(lambda: namespace_counts() == [1, 0, 1], "the monitor to count the namespace", interval_s=0.5)
 
     # The dead gateway's entry stays available for a while, and must not pass for an upstream gateway's.
+    from_earlier_tests = blocklist(lab)
     second.kill()
     for block in range(1 << 16):
         assert "upstream" not in {problem.object for problem in first.api.get_status().problems}
@@ -47,7 +49,7 @@ def test_the_monitor_follows_a_gateway_from_its_start_to_its_removal(lab, wait_f
         if warnings():
             break
     assert warnings() == {"NVMEOF_GATEWAY_DOWN"}
-    assert all(entry["addr"].startswith(f"{second.ceph_addr}:") for entry in blocklist(lab))
+    assert {address.split(":")[0] for address in blocklist(lab) - from_earlier_tests} == {second.ceph_addr}
 
     second.start()
     settle("AVAILABLE", "AVAILABLE")

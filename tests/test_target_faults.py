@@ -212,11 +212,16 @@ def test_a_busy_reactor_leaves_gaps_unless_told_not_to(lab, wait_for, config, ex
     def reads():
         return gateway.api.namespace_get_io_stats(subsystem_nqn=export.nqn, nsid=export.nsid).num_read_ops
 
+    def is_in_a_gap():
+        return "nanosleep" in Path(f"/proc/{reactor}/wchan").read_text()
+
     with flooded(gateway, export, 4096):
         wait_for(reads)
-        waits, enough = set(), reads() + 20_000
-        wait_for(lambda: waits.add(Path(f"/proc/{reactor}/wchan").read_text()) or reads() > enough, interval_s=0.001)
-    assert any("nanosleep" in place for place in waits) == expected
+        if expected:
+            wait_for(is_in_a_gap, interval_s=0.001)
+        else:
+            enough = reads() + 20_000
+            assert wait_for(lambda: "a gap" if is_in_a_gap() else reads() > enough, interval_s=0.001) != "a gap"
 
 
 @pytest.mark.lab(gateways=0)
