@@ -112,7 +112,7 @@ def test_a_cache_that_is_off_or_too_small_changes_no_data(lab, megabytes):
     disk = Disk(lab, clone(lab, "large", "image"))
     for _ in range(2):
         assert read_all_direct(disk, 4 * MIB) == lab.image_bytes("large")
-    assert cache(lab)["used_bytes"] <= cache(lab)["capacity_bytes"] <= megabytes * MIB
+    assert megabytes * MIB // 2 <= cache(lab)["used_bytes"] <= cache(lab)["capacity_bytes"] <= megabytes * MIB
 
 
 def test_a_parents_map_that_is_made_anew_is_not_believed(lab, golden):

@@ -22,7 +22,7 @@ struct ancestor {
     struct object_set objects;
     struct generation generation;
     const struct ceph_session *session;
-    uint64_t data_bytes; /* at most; for its maker and for whoever frees it */
+    _Atomic uint64_t data_bytes; /* at most; its maker sets that a little later */
 
     /* Under ancestry.c's lock. */
     unsigned references;

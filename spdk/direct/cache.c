@@ -69,6 +69,11 @@ bool cache_exists(void)
     return g_cache.slot_count > 0;
 }
 
+uint64_t cache_capacity(void)
+{
+    return (uint64_t)g_cache.slot_count * CACHE_PAGE_BYTES;
+}
+
 /* In steps, since the process can map no memory meanwhile. */
 static void populate(void *memory, size_t bytes)
 {
@@ -203,7 +208,6 @@ size_t cache_read(uint64_t snapshot, uint64_t offset, struct span data)
 
 void cache_add(uint64_t snapshot, uint64_t offset, struct span data)
 {
-    g_cache.by_cpu[(unsigned)sched_getcpu() % COUNTER_SETS].missed_bytes += data.length;
     while (data.length && cache_exists()) {
         unsigned start = offset % CACHE_PAGE_BYTES, length = spdk_min(data.length, CACHE_PAGE_BYTES - start);
         struct page_key key = {snapshot, offset / CACHE_PAGE_BYTES};
@@ -218,9 +222,14 @@ void cache_add(uint64_t snapshot, uint64_t offset, struct span data)
     }
 }
 
+void cache_count_miss(uint64_t bytes)
+{
+    g_cache.by_cpu[(unsigned)sched_getcpu() % COUNTER_SETS].missed_bytes += bytes;
+}
+
 struct cache_counts cache_count(void)
 {
-    struct cache_counts counts = {(uint64_t)g_cache.slot_count * CACHE_PAGE_BYTES,
+    struct cache_counts counts = {cache_capacity(),
                                   spdk_min(g_cache.slots_passed, g_cache.slot_count) * CACHE_PAGE_BYTES};
 
     for (int i = 0; i < COUNTER_SETS; i++) {

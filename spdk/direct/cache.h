@@ -18,6 +18,7 @@ struct cache_counts {
  */
 bool cache_create(uint64_t bytes);
 bool cache_exists(void);
+uint64_t cache_capacity(void);
 
 /* Blocks. Takes the memory for the first so many bytes, or a GiB, so that reactors are spared those page faults. */
 void cache_prepare(uint64_t bytes);
@@ -28,4 +29,5 @@ size_t cache_read(uint64_t snapshot, uint64_t offset, struct span data);
 /* Only the target may be able to write to `data`: not a guest, whose bytes would then reach other guests. */
 void cache_add(uint64_t snapshot, uint64_t offset, struct span data);
 
+void cache_count_miss(uint64_t bytes);
 struct cache_counts cache_count(void);

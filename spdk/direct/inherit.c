@@ -49,6 +49,8 @@ static void fetched(struct osd_request *osd)
 
     LIST_REMOVE(read, entry);
     if (has_data)
+        cache_count_miss(osd->call.data.length);
+    if (has_data && read->is_for_cache)
         cache_add(read->ancestor->number, read->fetched_at, osd->call.data);
     if (read->stretch.iov_base)
         read_ahead_end(read->stretch.iov_base); /* the request finds its part in the cache */
@@ -82,7 +84,7 @@ static void consider_reading_ahead(struct inherited_read *read, struct source *s
 {
     uint64_t length = spdk_min(STRETCH_BYTES, source->ancestor->stripe_unit), before = read->at % length;
 
-    if (source->length >= length || !(read->stretch.iov_base = read_ahead_begin(source->ancestor->number, read->at)))
+    if (source->length >= length || !(read->stretch.iov_base = read_ahead_begin()))
         return;
     read->stretch.iov_len = length;
     read->fetched_at -= before;
@@ -97,11 +99,13 @@ static enum reason fetch(struct inherited_read *read, struct source source, stru
     read->ancestor = source.ancestor;
     read->fetched_at = read->at;
     read->stretch.iov_base = NULL;
-    if (cache_exists()) {
-        if (follow_another(read, fetching))
-            return REASON_NONE;
+    if (cache_exists() && follow_another(read, fetching))
+        return REASON_NONE;
+    bool is_repeat = cache_exists() && read_ahead_is_due(source.ancestor->number, read->at);
+    /* Of an ancestor that does not fit, scattered reads would only push out what is read often. */
+    read->is_for_cache = is_repeat || source.ancestor->data_bytes <= cache_capacity();
+    if (is_repeat)
         consider_reading_ahead(read, &source, &data);
-    }
     read->osd.call = (struct osd_call){
         &source.ancestor->objects, source.object, OSD_READS, 1, {{OSD_OP_READ, source.offset, data.length}}, data};
     read->osd.done = fetched;

@@ -14,6 +14,7 @@ struct inherited_read {
     struct ancestor *ancestor; /* that `osd` reads from */
     uint64_t fetched_at;       /* where it begins to, in bytes of the image */
     struct iovec stretch;      /* where to, if it reads ahead */
+    bool is_for_cache;
     LIST_ENTRY(inherited_read) entry;
     struct inherited_reads followers; /* they want the same bytes, and will find them in the cache */
     struct osd_request osd;

@@ -4,12 +4,16 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #define STRETCH_BYTES (128 * 1024)
 
-/* On a reactor, for each miss. Returns a buffer of STRETCH_BYTES if the stretch that has this offset is worth it. */
-void *read_ahead_begin(uint64_t snapshot, uint64_t offset);
+/* For each miss. Whether it is the second in the stretch that has this offset. */
+bool read_ahead_is_due(uint64_t snapshot, uint64_t offset);
+
+/* On a reactor. A buffer of STRETCH_BYTES, or NULL if it has too many. */
+void *read_ahead_begin(void);
 
 /* On the same reactor. */
 void read_ahead_end(void *buffer);
