@@ -1,8 +1,8 @@
 """What the direct path knows of an image's objects: from the stored object map, and only while that is true."""
 
 import pytest
-from support.direct import BLOCK, KIB, OBJECT, Disk, assert_object_map_is_right, create_image, lockers
-from support.waiting import wait_for
+from support.direct import BLOCK, KIB, OBJECT, Disk, assert_object_map_is_right, create_image, lockers, thread_frozen
+from support.waiting import holds, wait_for
 
 OLD, NEW = b"o" * BLOCK, b"n" * BLOCK
 PAGE_OF_MAP = 256 * KIB * OBJECT
@@ -102,3 +102,18 @@ def test_a_fenced_gateway_never_answers_from_the_map_or_the_cache(lab):
     disk.gateway.heal()
     for read in reads:
         assert read.exception(60) or read.result().path_error or read.result().data == NEW
+
+
+@pytest.mark.long
+def test_reads_go_on_without_the_lease(lab):
+    """For longer than a minute, when librbd is due to see a read."""
+    disk = Disk(lab, create_image(lab, "image"))
+    disk.write_until_direct(NEW, 0)
+
+    def read(place):
+        return disk.start_read(place, BLOCK).result(5).check().data
+
+    assert read(OBJECT) == bytes(BLOCK)
+    lab.gateway.disturbed = True
+    with thread_frozen(disk.gateway, ""):
+        assert holds(lambda: read(0) + read(OBJECT) == NEW + bytes(BLOCK), 63)

@@ -5,6 +5,7 @@
 #include "direct/inherit.h"
 #include "direct/lock.h"
 #include "direct/map_loader.h"
+#include "rbd/lease.h"
 #include "util/clock.h"
 
 #define MAX_PIECES 2
@@ -164,7 +165,9 @@ static enum reason send_pieces(struct direct_lane *lane, struct rbd_request *req
         call->object = (request->offset + sent) >> layout->order;
         call->data = (struct span){request->data.iovs, sent, spdk_min(request->length - sent, object_bytes - offset)};
         sent += call->data.length;
-        if (grant && request->operation == RBD_READ && object_state(grant->objects, call->object) == OBJECT_ABSENT) {
+        /* The lease lapses while the roster's OSD is stalled, which need not hold this image up. */
+        if (grant && request->operation == RBD_READ && object_state(grant->objects, call->object) == OBJECT_ABSENT &&
+            lease_is_valid()) {
             note_missing(request, call->object);
             request->needs_lease = true;
             continue;
@@ -189,7 +192,7 @@ static bool is_librbds_turn(struct direct_lane *lane, enum rbd_operation operati
     uint64_t *next_ms = operation == RBD_WRITE ? &lane->next_librbd_write_ms : &lane->next_librbd_read_ms;
     uint64_t now = coarse_now_ms();
 
-    if (spdk_likely(now < *next_ms))
+    if (spdk_likely(now < *next_ms) || !lease_is_valid()) /* librbd's answer would wait for the lease */
         return false;
     bool first = *next_ms == 0;
     *next_ms = now + LIBRBD_VISIT_MS;
