@@ -1,7 +1,7 @@
 """What the direct path knows of an image's objects: from the stored object map, and only while that is true."""
 
 import pytest
-from support.direct import BLOCK, KIB, OBJECT, Disk, assert_object_map_is_right, create_image, lockers, thread_frozen
+from support.direct import BLOCK, KIB, OBJECT, Disk, assert_object_map_is_right, create_image, lockers
 from support.waiting import holds, wait_for
 
 OLD, NEW = b"o" * BLOCK, b"n" * BLOCK
@@ -105,15 +105,24 @@ def test_a_fenced_gateway_never_answers_from_the_map_or_the_cache(lab):
 
 
 @pytest.mark.long
-def test_reads_go_on_without_the_lease(lab):
-    """For longer than a minute, when librbd is due to see a read."""
-    disk = Disk(lab, create_image(lab, "image"))
+@pytest.mark.lab(osds=2)
+def test_reads_go_on_while_the_rosters_osd_is_frozen(lab):
+    """That ends the lease. It lasts for over a minute, when librbd is due to see a read."""
+    lab.ceph("config", "set", "global", "osd_heartbeat_grace", 300)
+    lab.ceph("osd", "pool", "set", lab.pool, "size", 1, "--yes-i-really-mean-it")
+    lab.ceph("osd", "crush", "set", "osd.1", 1, "root=apart", "host=own")
+    lab.ceph("osd", "crush", "rule", "create-replicated", "apart", "apart", "host")
+    lab.ceph("osd", "pool", "create", "apart", 1, 1, "replicated", "apart", "--size=1", "--yes-i-really-mean-it")
+    lab.rbd("pool", "init", "apart")
+    lab.rbd("create", "--size=4M", f"--object-size={OBJECT}", "apart/image")
+    disk = Disk(lab, "image", rbd_pool_name="apart")
     disk.write_until_direct(NEW, 0)
 
     def read(place):
         return disk.start_read(place, BLOCK).result(5).check().data
 
     assert read(OBJECT) == bytes(BLOCK)
-    lab.gateway.disturbed = True
-    with thread_frozen(disk.gateway, ""):
-        assert holds(lambda: read(0) + read(OBJECT) == NEW + bytes(BLOCK), 63)
+    lab.osd(0, "pause")
+    lab.cleanups.callback(lab.osd, 0, "resume")
+    for _ in range(2):
+        assert holds(lambda: read(0) + read(OBJECT) == NEW + bytes(BLOCK), 32)
