@@ -3,6 +3,7 @@
 
 #include "ancestors.h"
 #include "flatten.h"
+#include "restarts.h"
 #include "stalls.h"
 
 #include <boost/asio/post.hpp>

@@ -1,6 +1,7 @@
 #include "rbd/handover.h"
 
 #include "rbd/fenced.h"
+#include "rbd/watch.h"
 
 #define IMAGE_LOCK "rbd_lock"
 
@@ -62,6 +63,7 @@ int rbd_image_take_over(struct rbd_image *image, struct spdk_json_val *fenced, s
 
     if (rc < 0)
         return job_fail(job, rc, "Cannot break the old lock on image %s", image->spec.rbd_name);
+    header_allow_restarts(image);
     if (image->cache_forced && (rc = exit_if_fenced(rbd_invalidate_cache(image->handle))) < 0)
         return job_fail(job, rc, "Cannot drop the cache of image %s", image->spec.rbd_name);
     return 0;

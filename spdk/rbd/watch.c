@@ -1,10 +1,13 @@
 #include "rbd/watch.h"
 
+#include "ceph/operations.h"
 #include "msgr/wire.h"
 #include "rbd/fenced.h"
 
 /* The least that an OSD takes. */
 #define ANSWER_TIMEOUT_MS 1000
+/* A flatten's. Those before it are about the lock, the header, and operations that are running. */
+#define FIRST_OPERATION_NOTICE 6
 
 struct header_watch {
     _Atomic(struct header_listener *) listener;
@@ -34,6 +37,12 @@ bool header_watchers_answer(struct rbd_image *image)
     return header_call_watchers(image->pool, image->header_object, ANSWER_TIMEOUT_MS, NULL, NULL) == 0;
 }
 
+void header_allow_restarts(struct rbd_image *image)
+{
+    ceph_forget_cancelled_operations(image->handle);
+    ceph_forget_cancelled_operations(image->io_handle);
+}
+
 static void on_notice(void *arg, uint64_t id, uint64_t handle, uint64_t notifier, void *data, size_t length)
 {
     struct rbd_image *image = arg;
@@ -45,6 +54,9 @@ static void on_notice(void *arg, uint64_t id, uint64_t handle, uint64_t notifier
     /* Old clients announce a change of the header with an empty notice. */
     if (payload.failed)
         notice.type = NOTICE_HEADER_UPDATE;
+    /* If librbd has refused this request already, it comes again. */
+    if (notice.type >= FIRST_OPERATION_NOTICE)
+        header_allow_restarts(image);
     if (listener)
         listener->notice(listener, &notice);
     else

@@ -46,6 +46,9 @@ uint64_t header_watch_breaks(const struct rbd_image *image);
 /* Any thread. It does not wait for the OSD. */
 void header_watch_acknowledge(struct rbd_image *image, const struct notice *notice);
 
+/* Not on a reactor. Lets librbd run again the operations of other clients that it cancelled as it gave the lock up. */
+void header_allow_restarts(struct rbd_image *image);
+
 /* Blocks. rados_notify2() with a notice that means nothing to the watchers. */
 int header_call_watchers(rados_ioctx_t pool, const char *header, uint32_t timeout_ms, char **reply, size_t *length);
 
