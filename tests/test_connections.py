@@ -1,18 +1,15 @@
 """Who is connected and who was refused, for the whole group."""
 
-import base64
 import socket
-import subprocess
 
 import pytest
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from support.credentials import dhchap_key, tls_key
 from support.management import OTHER_HOST, admits
 from support.nvme import HOST_NQN
 from support.nvme.controller import ENABLE, connect_command
 from support.nvme.queue_pair import Pdu, connection_request, frame
 from support.nvme.raw import RawQueue
+from support.tls import start_tls
 
 HOSTS_ADDRESS = "192.0.2.1"
 FIRST, SECOND = "client.nvmeof.gw0", "client.nvmeof.gw1"
@@ -22,22 +19,6 @@ pytestmark = pytest.mark.lab(gateways=2)
 def refusals(gateway):
     hosts = gateway.cli_json("connection", "list_refused")["hosts"]
     return {(each["reason"], each["host_nqn"], each["subsystem_nqn"], each["gateway"]): each for each in hosts}
-
-
-def start_tls(lab, port, key, nqn, host_nqn=HOST_NQN):
-    """A TLS connection to the first gateway, as a process's input and output."""
-
-    def derive(secret, label, context):
-        info = b"\0\x20" + b"".join(bytes([len(each)]) + each.encode() for each in (f"tls13 {label}", context))
-        return HKDF(SHA256(), 32, b"", info).derive(secret)
-
-    identity = f"NVMe0R01 {host_nqn} {nqn}"
-    psk = derive(derive(base64.b64decode(key.split(":")[2])[:32], "HostNQN", host_nqn), "nvme-tls-psk", identity)
-    command = ["openssl", "s_client", "-quiet", "-connect", f"{lab.gateway.addr}:{port}", "-psk", psk.hex()]
-    command += ["-psk_identity", identity, "-ciphersuites", "TLS_AES_128_GCM_SHA256"]
-    process = lab.cleanups.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-    lab.cleanups.callback(process.kill)
-    return process
 
 
 def test_a_refused_host_is_listed_with_its_address_and_the_reason(lab, wait_for):

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import random
 
 import pytest
+from support.credentials import tls_key
 from support.load import reactor_load
-from support.nvme import Command, Io
+from support.nvme import HOST_NQN, Command, Controller, Io
 from support.nvme.raw import RawQueue
+from support.tls import start_tunnel
 
 KIB = 1 << 10
 LARGE = 512 * KIB
@@ -85,3 +88,24 @@ def test_a_large_write_ends_however_its_data_trickles_in(lab, wait_for):
                 queue.send(part)
             queue.completion()[1].check()
             assert queue.execute(read(export, LARGE)).data == data
+
+
+@pytest.mark.parametrize("digests", [False, True])
+def test_transfers_of_any_size_cross_tls_whole(lab, digests):
+    """The host is slower than the target, so sends stop half-way through records."""
+    gateway, key, choices = lab.gateway, tls_key(), random.Random(0)
+    export = lab.export(nqn=lab.subsystem(gateways=[gateway], host=None), wait=False)
+    gateway.api.create_listener(nqn=export.nqn, host_name=gateway.host, traddr=gateway.addr, secure=True)
+    gateway.api.add_host(subsystem_nqn=export.nqn, host_nqn=HOST_NQN, psk=key)
+    lab.owner(export)
+    extents, block = {}, 0
+    for blocks in choices.choices([1, 7, 8, 31, 32, 33, 100, 257, 1024, 2048], k=64):
+        extents[block] = choices.randbytes(512 * blocks)
+        block += blocks
+    port = start_tunnel(lab, 4421, key, export.nqn)
+    with Controller("127.0.0.1", export.nqn, port, digests=digests) as host:
+        for write in [host.submit(host.write_command(export.nsid, *each)) for each in extents.items()]:
+            write.result(30).check()
+        for _ in range(3):
+            reads = [host.submit(host.read_command(export.nsid, at, len(data) // 512)) for at, data in extents.items()]
+            assert all(read.result(30).check().data == data for read, data in zip(reads, extents.values(), strict=True))
