@@ -44,6 +44,8 @@ static int sleep_if_idle(void *arg)
         }
     } else if (silence_us > g_poll_us) {
         usleep(spdk_min(silence_us / SILENCE_PER_SLEEP, LONGEST_SLEEP_US));
+    } else if (t_load.in_flight && t_idle_rounds >= IDLE_ROUNDS) {
+        sched_yield(); /* what we wait for may be librbd's threads, on this core */
     }
     return SPDK_POLLER_IDLE;
 }
