@@ -13,6 +13,7 @@ Results = dict[str, dict[str, list[Sample]]]  # By workload, then by side.
 COLORS = {
     "ours": "#1b7f5c",
     "ours-librbd": "#8fc9b3",
+    "ours-unpaced": "#b5c98f",
     "release": "#7a5fa8",
     "stock": "#9a9a9a",
     "tuned": "#3f6fb5",

@@ -259,7 +259,7 @@ class NoGateway(Side):
         return contextlib.nullcontext()
 
 
-SIDES = ("ours", "ours-librbd", "release", "stock", "tuned", "fio-rbd")
+SIDES = ("ours", "ours-librbd", "ours-unpaced", "release", "stock", "tuned", "fio-rbd")
 
 
 def start(lab: Lab, name: str, cpus: list[int], settings: Settings) -> Side:
@@ -269,6 +269,8 @@ def start(lab: Lab, name: str, cpus: list[int], settings: Settings) -> Side:
             return Ours(lab, name, cpus, config)
         case "ours-librbd":
             return Ours(lab, name, cpus, config | {"gateway.group": "librbd", "spdk.direct_path": "False"})
+        case "ours-unpaced":
+            return Ours(lab, name, cpus, config | {"gateway.group": "unpaced", "spdk.max_batch_delay_us": "0"})
         case "release":
             return Ours(lab, name, cpus, config | {"gateway.group": "release"}, settings.release)
         case "stock":

@@ -112,6 +112,7 @@ SUITES = {
             *_both("4k", 4 * KIB, order=""),
             _plain("4k-70-30", "randrw", 4 * KIB),
             _plain("4k-randread-qd8", "randread", 4 * KIB, 8),
+            _plain("4k-randread-qd16", "randread", 4 * KIB, 16),
             _plain("16k-randwrite-qd1", "randwrite", 16 * KIB, 1),
             _plain("4k-randread-clone", "randread", 4 * KIB, layout=layouts.CLONE),
         ]
