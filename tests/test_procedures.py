@@ -345,6 +345,17 @@ def test_a_read_during_a_migration_never_gets_a_snapshots_data(lab, pool):
 
 
 @pytest.mark.long
+def test_a_migration_puts_the_data_in_a_pool_of_its_own(lab, pool):
+    export = lab.export(8 * MIB)
+    host = lab.multipath(export)
+    host.write(export.nsid, 0, OLD)
+    run(lab.gateway, "migrate", export, "-p", lab.pool, "-i", "moved", "--rbd-data-pool", pool)
+    with lab.image("moved", read_only=True) as image:
+        assert image.data_pool_id() == lab.rados.pool_lookup(pool)
+    assert read_all(host, export, 1) == OLD
+
+
+@pytest.mark.long
 def test_a_clone_is_migrated_to_a_name_that_it_once_had(lab):
     lab.rbd("create", "--size=8M", "golden")
     with lab.image("golden") as image:

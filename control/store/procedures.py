@@ -125,7 +125,7 @@ class Steps:
         # librbd stores this text whole, which is how a later attempt knows the image for ours.
         origin["nvmeof_procedure"] = procedure.id
         with self._directory.pool(self._images.require_pool(spec.pool), spec.namespace, f"create {spec}") as ioctx:
-            data_pool = procedure.data_pool or None
+            data_pool = procedure.data_pool.encode() or None  # This call of the binding takes only bytes.
             rbd.RBD().migration_prepare_import(json.dumps(origin), ioctx, spec.name, data_pool=data_pool, **layout)
         destination = self._images.named(spec)
         # If one were removed before the copy is whole, librbd would abort every program that copies an object.
