@@ -2,14 +2,17 @@
 
 import concurrent.futures
 import contextlib
+import json
 import random
 import struct
 
 import pytest
 import rbd
+from support.cold import ColdPool
 from support.direct import BLOCK, OBJECT, Disk, export_encrypted
 from support.modelled import Layout, ModelledImage
 from support.nvme import NvmeError
+from support.waiting import wait_for
 
 SIZE = 6 * OBJECT
 ON_BOTH_PATHS = pytest.mark.parametrize(
@@ -46,6 +49,46 @@ def detach_as_a_flatten_does(lab, image):
         child = struct.pack("<qI", lab.ioctx.get_pool_id(), len(flattened.id())) + flattened.id().encode() + bytes(4)
         arguments = struct.pack("<QBBI", above.snap_get_id(image.origin), 2, 1, len(child)) + child
         lab.ioctx.execute(f"rbd_header.{above.id()}", "rbd", "child_detach", arguments)
+
+
+def make_encrypted(lab, name, data, object_bytes=OBJECT):
+    encrypted = ModelledImage(lab, name, Layout(object_bytes=object_bytes), 32 << 20)
+    with encrypted.open() as image:
+        image.encryption_format(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "passphrase")
+        image.write(data, 0)
+    return encrypted
+
+
+def read_decrypted(lab, name):
+    with lab.image(name, read_only=True) as image:
+        image.encryption_load(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "passphrase")
+        return image.read(0, BLOCK)
+
+
+def prepare_import(lab, name, data, **options):
+    """Returns the file that it is imported from."""
+    source = lab.shared / f"{name}.raw"
+    source.write_bytes(data)
+    origin = {"type": "raw", "stream": {"type": "file", "file_path": str(source)}}
+    rbd.RBD().migration_prepare_import(json.dumps(origin), lab.ioctx, name, order=OBJECT.bit_length() - 1, **options)
+    return source
+
+
+def header_of(lab, name):
+    """librbd takes an empty notice on it for a change."""
+    with lab.image(name, read_only=True) as image:
+        return f"rbd_header.{image.id()}"
+
+
+def relink_as_a_migration_does(lab, name, parent, snapshot):
+    """A real one looks for clones in every pool, so it would wait for an inactive one."""
+    header = header_of(lab, name)
+    with parent.open() as image:
+        spec = struct.pack("<qII", lab.ioctx.get_pool_id(), 0, len(image.id())) + image.id().encode()
+        spec += struct.pack("<Q", image.snap_get_id(snapshot))
+    arguments = struct.pack("<BBI", 1, 1, len(spec)) + spec + struct.pack("<Q?", len(parent.data), True)
+    lab.ioctx.execute(header, "rbd", "parent_attach", arguments)
+    lab.ioctx.notify(header)
 
 
 @ON_BOTH_PATHS
@@ -185,10 +228,7 @@ def test_a_flatten_that_the_gateway_runs_stores_nothing_from_a_removed_source(la
 @pytest.mark.parametrize("migrated", ["parent", "grandparent"])
 def test_an_encrypted_clone_refuses_what_it_inherits_once_it_has_lost_its_parents_keys(lab, migrated):
     data = random.Random(0).randbytes(BLOCK)
-    grandparent = ModelledImage(lab, "grandparent", Layout(), 32 << 20)
-    with grandparent.open() as image:
-        image.encryption_format(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "passphrase")
-        image.write(data, 0)
+    grandparent = make_encrypted(lab, "grandparent", data)
     ModelledImage(lab, "clone", Layout(), parent=ModelledImage(lab, "parent", Layout(), parent=grandparent))
     host, nsid = export_encrypted(lab, "clone")
     assert host.read(nsid, 0, 1) == data
@@ -198,9 +238,92 @@ def test_an_encrypted_clone_refuses_what_it_inherits_once_it_has_lost_its_parent
         host.read(nsid, 0, 1)
     with pytest.raises(NvmeError):
         host.write(nsid, 1, b"n" * BLOCK)
-    with lab.image("clone", read_only=True) as image:
-        image.encryption_load(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "passphrase")
-        assert image.read(0, BLOCK) == data
+    assert read_decrypted(lab, "clone") == data
+
+
+@pytest.mark.long
+def test_a_write_under_way_copies_no_ciphertext_up_from_a_parent_that_is_migrated(lab):
+    """The refresh that swaps the parent also finds a snapshot, so it ends only after the write."""
+    data, cold = random.Random(0).randbytes(BLOCK), ColdPool(lab)
+    parent = make_encrypted(lab, "parent", data)
+    origin, copy = parent.snapshot(), parent.snapshot()
+    options = {"features": rbd.RBD_FEATURE_LAYERING, "data_pool": "cold", "clone_format": 2}
+    rbd.RBD().clone(lab.ioctx, "parent", origin, lab.ioctx, "clone", **options)
+    host, nsid = export_encrypted(lab, "clone")
+    assert host.read(nsid, 0, 1) == data
+
+    cold.set_active(False)
+    write = host.submit(host.write_command(nsid, 1, b"n" * BLOCK), 1)
+    wait_for(lambda: lab.gateway.spdk("bdev_rbd_get_stuck", age_ms=200) == ["clone"], "the write to be in librbd")
+    with lab.rados.open_ioctx("cold") as data_pool:
+        unannounced = struct.pack("<I1sQ", 1, b"s", data_pool.create_self_managed_snap())
+    lab.ioctx.execute(header_of(lab, "clone"), "rbd", "snapshot_add", unannounced)
+    relink_as_a_migration_does(lab, "clone", parent, copy)
+    cold.set_active(True)
+    write.result(60)
+    assert read_decrypted(lab, "clone") == data
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["file", "image"])
+def test_an_encrypted_import_keeps_the_keys_of_its_source(lab, kind):
+    """librbd opens the source anew at each change of the header. `namespace migrate` imports an image."""
+    data = random.Random(0).randbytes(BLOCK)
+    original = make_encrypted(lab, "original", data, 4 << 20)  # librbd takes a file for objects of this size.
+    if kind == "file":
+        prepare_import(lab, "import", lab.image_bytes(original.name))
+    else:
+        origin = {"type": "native", "pool_name": "rbd", "image_name": original.name, "snap_name": original.snapshot()}
+        rbd.RBD().migration_prepare_import(json.dumps(origin), lab.ioctx, "import", order=OBJECT.bit_length() - 1)
+    host, nsid = export_encrypted(lab, "import")
+    for _ in range(3):
+        lab.ioctx.notify(header_of(lab, "import"))
+        assert host.read(nsid, 0, 1) == data
+    host.write(nsid, 1, b"n" * BLOCK)
+    assert host.read(nsid, 0, 2) == data + b"n" * BLOCK
+    assert read_decrypted(lab, "import") == data
+
+
+@pytest.mark.long
+def test_nothing_is_read_or_copied_up_while_the_parent_cannot_be_opened(lab):
+    """A write and a read are in librbd already when that finds out."""
+    data, cold = random.Random(0).randbytes(SIZE), ColdPool(lab)
+    source = prepare_import(lab, "import", data, features=rbd.RBD_FEATURE_LAYERING, data_pool=b"cold")
+    disk, header = Disk(lab, "import"), header_of(lab, "import")
+    assert disk.read(0, BLOCK) == data[:BLOCK]
+
+    cold.set_active(False)
+    under_way = [disk.start_write(BLOCK, b"n" * BLOCK), disk.start_read(OBJECT, BLOCK)]
+    wait_for(lambda: lab.gateway.spdk("bdev_rbd_get_stuck", age_ms=200), "the requests to be in librbd")
+    kept = source.rename(source.with_suffix(".kept"))
+    source.symlink_to(source.name)  # With ENOENT, the image would count as gone.
+    lab.ioctx.notify(header)
+    assert disk.start_read(0, BLOCK).result(10).status
+    cold.set_active(True)
+    assert all(request.result(60).status for request in under_way)
+    with pytest.raises(NvmeError):
+        disk.read(0, BLOCK)
+
+    kept.replace(source)
+    disk.write(BLOCK, b"n" * BLOCK)
+    assert disk.read(0, 3 * BLOCK) == data[:BLOCK] + b"n" * BLOCK + data[2 * BLOCK : 3 * BLOCK]
+
+
+@pytest.mark.long
+def test_a_write_that_was_sent_again_leaves_nothing_to_replay_in_the_journal(lab):
+    """A replay would begin with that write, and then find that the first compare matches."""
+    *_, clone = make_line(lab, "grandparent", "parent", "clone")
+    lab.rbd("feature", "enable", clone.name, "journaling")
+    disk = Disk(lab, clone.name)
+    migrate(lab, "grandparent")
+    disk.write(OBJECT - BLOCK, b"n" * 2 * BLOCK)
+    assert any(disk.host.compare_and_write(disk.nsid, 0, b"y" * BLOCK, b"z" * BLOCK))
+    assert disk.host.compare_and_write(disk.nsid, 0, bytes(clone.data[:BLOCK]), b"y" * BLOCK) == (0, 0)
+    clone.data[OBJECT - BLOCK : OBJECT + BLOCK] = b"n" * 2 * BLOCK
+    clone.data[:BLOCK] = b"y" * BLOCK
+
+    clone.write(SIZE - BLOCK, b"w" * BLOCK)  # Another client takes the lock.
+    clone.check_read(0, lab.image_bytes(clone.name))
 
 
 @pytest.mark.long

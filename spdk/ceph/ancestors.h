@@ -4,19 +4,21 @@
 
 #include <thread>
 
+#include "clone_changes.h"
 #include "flatten.h"
 #include "librbd/ImageCtx.h"
 #include "librbd/ImageState.h"
 #include "librbd/io/AioCompletion.h"
 #include "librbd/io/ImageDispatchInterface.h"
 #include "librbd/io/ImageDispatcherInterface.h"
+#include "librbd/io/ObjectDispatcherInterface.h"
 #include "lines.h"
+#include "source_keys.h"
+
+#define SET_WRITE_CONTEXT "_ZN8librados7v14_2_05IoCtx30selfmanaged_snap_set_write_ctxEmRSt6vectorImSaImEE"
 
 namespace ancestors
 {
-
-using librbd::ImageCtx;
-using namespace librbd::io;
 
 static generation generation_of(ImageCtx &image)
 {
@@ -41,6 +43,14 @@ static std::vector<ceph_link> links_of(ImageCtx &image, bool lacks_keys)
     return links;
 }
 
+// No later request goes on before a refresh has succeeded.
+static void require_refresh(ImageCtx &image)
+{
+    std::lock_guard guard(image.state->m_lock);
+
+    image.state->m_refresh_seq++;
+}
+
 struct Line;
 
 // A read of the parent, with the callback that we have taken the place of.
@@ -59,7 +69,7 @@ struct Line : std::enable_shared_from_this<Line> {
     const ceph_line_keeper keeper;
     const std::vector<ceph_link> links;
     std::atomic<size_t> depth; // the links that have not been cut off
-    std::atomic<bool> is_closed = false;
+    bool is_replaced = false;  // under the image's lock; the parent may have been freed
 
     std::mutex lock;
     std::vector<std::unique_ptr<Read>> waiting;
@@ -105,7 +115,7 @@ struct Line : std::enable_shared_from_this<Line> {
     {
         std::unique_lock keeps_parent(image.image_lock);
 
-        if (is_closed || image.parent != parent)
+        if (is_replaced)
             return;
         if (verdict == CEPH_LINK_REOPEN)
             reopen();
@@ -118,12 +128,11 @@ struct Line : std::enable_shared_from_this<Line> {
             depth = std::min<size_t>(depth, index);
     }
 
-    // The next request refreshes the image, and that replaces a parent whose ID is not the header's.
+    // A refresh replaces a parent whose ID is not the header's.
     void reopen()
     {
         parent->id.clear();
-        std::lock_guard guard(image.state->m_lock);
-        image.state->m_refresh_seq++;
+        require_refresh(image);
     }
 
     void cut_ancestor(size_t index)
@@ -189,22 +198,27 @@ struct Line : std::enable_shared_from_this<Line> {
     }
 };
 
-// A layer of an image's stack of dispatchers, which owns it. It sees each request for data, and passes it on.
-struct Layer : ImageDispatchInterface {
+// A layer of a parent's stack of dispatchers, which owns it. It does not see the reads of an imported file, which has
+// no ancestors and keeps its keys.
+struct ParentLayer : ImageDispatchInterface {
     using Trace = const ZTracer::Trace &;
     using Flags = std::atomic<uint32_t> *;
 
-    virtual void see(AioCompletion *completion) = 0;
+    const std::shared_ptr<Line> line;
+
+    explicit ParentLayer(std::shared_ptr<Line> line) : line(std::move(line))
+    {
+    }
 
     bool pass(AioCompletion *completion)
     {
-        see(completion);
+        line->hold(completion);
         return false;
     }
 
     ImageDispatchLayer get_dispatch_layer() const override
     {
-        return IMAGE_DISPATCH_LAYER_JOURNAL; // librbd leaves it vacant, and it comes after the refresh
+        return IMAGE_DISPATCH_LAYER_JOURNAL; // librbd leaves it vacant
     }
 
     bool read(AioCompletion *completion, Extents &&, ReadResult &&, librbd::IOContext, int, int, Trace, uint64_t, Flags,
@@ -252,109 +266,141 @@ struct Layer : ImageDispatchInterface {
     {
         return false;
     }
-};
-
-struct ParentLayer : Layer {
-    const std::shared_ptr<Line> line;
-
-    explicit ParentLayer(std::shared_ptr<Line> line) : line(std::move(line))
-    {
-    }
-
-    void see(AioCompletion *completion) override
-    {
-        line->hold(completion);
-    }
 
     void shut_down(Context *on_finish) override
     {
-        line->is_closed = true;
         on_finish->complete(0);
     }
 };
 
-struct CloneLayer;
+struct Clone;
 static std::mutex g_lock;
-static std::map<const ImageCtx *, CloneLayer *> g_clones;
+static std::map<const librados::IoCtx *, Clone *> g_clones; // by the image's data_ctx
 
-// Gives each parent that a refresh opens its layer, before the requests that waited for that refresh go on.
-struct CloneLayer : Layer {
-    ImageCtx &image;
+// The image's lock guards its fields.
+struct Clone : ChangeLayer {
     const ceph_line_keeper keeper;
-    std::mutex lock;
-    std::shared_ptr<Line> line;
-    bool had_keys = false;
+    std::shared_ptr<Line> line; // if it has a parent
+    bool had_keys = false;      // a parent before this one
+    std::optional<SourceKeys> source_keys;
 
-    CloneLayer(ImageCtx &image, const ceph_line_keeper &keeper) : image(image), keeper(keeper)
+    Clone(ImageCtx &image, const ceph_line_keeper &keeper) : ChangeLayer(image), keeper(keeper)
     {
     }
 
-    std::shared_ptr<Line> follow_parent()
+    // With the image locked exclusively since its parent was swapped: the new one is unused, the old one still open.
+    void follow_parent()
     {
-        std::shared_lock keeps_parent(image.image_lock);
-        std::lock_guard guard(lock);
-
-        if (!image.parent)
-            return nullptr;
-        bool has_keys = image.parent->encryption_format != nullptr;
-        if (!line || line->is_closed || line->parent != image.parent) {
-            line = std::make_shared<Line>(image, keeper, had_keys && !has_keys);
-            image.parent->io_image_dispatcher->register_dispatch(new ParentLayer(line));
-        }
-        had_keys |= has_keys;
-        return line;
-    }
-
-    void see(AioCompletion *) override
-    {
-        follow_parent();
+        if (line && line->parent != image.parent)
+            leave_parent(*line->parent);
+        if (!line && image.parent)
+            guard_parent(*image.parent);
+        bool inherits = (image.parent_md.spec.pool_id >= 0 && image.parent_md.overlap) || !image.migration_info.empty();
+        if (inherits && !image.parent)
+            wait_for_parent();
+        else
+            is_parent_lost = false;
     }
 
     void shut_down(Context *on_finish) override
     {
         std::unique_lock guard(g_lock);
 
-        g_clones.erase(&image);
+        g_clones.erase(&image.data_ctx);
         guard.unlock();
         on_finish->complete(0);
     }
+
+  private:
+    bool is_whole_import(const ImageCtx &parent) const
+    {
+        return !image.migration_info.source_spec.empty() && !parent.parent;
+    }
+
+    void leave_parent(ImageCtx &parent)
+    {
+        had_keys |= parent.encryption_format != nullptr;
+        if (parent.encryption_format && is_whole_import(parent) && !source_keys)
+            source_keys.emplace(parent);
+        line->is_replaced = true;
+        line.reset();
+    }
+
+    void guard_parent(ImageCtx &parent)
+    {
+        if (source_keys && is_whole_import(parent))
+            source_keys->give_to(parent);
+        line = std::make_shared<Line>(image, keeper, had_keys && !parent.encryption_format);
+        parent.io_image_dispatcher->register_dispatch(new ParentLayer(line));
+    }
+
+    // A refresh that cannot open the new parent drops the old one all the same, and librbd goes on without any.
+    void wait_for_parent()
+    {
+        require_refresh(image);
+        if (is_parent_lost.exchange(true))
+            return;
+        keeper.mended(keeper.context);
+        // A flatten would find nothing left to copy.
+        std::lock_guard guard(image.async_ops_lock);
+        for (auto *operation : image.async_requests)
+            operation->cancel();
+    }
 };
 
-static CloneLayer *find_layer(void *handle)
+static Clone *find_clone(const librados::IoCtx *data_pool)
 {
     std::lock_guard guard(g_lock);
-    auto found = g_clones.find(static_cast<ImageCtx *>(handle));
+    auto found = g_clones.find(data_pool);
 
     return found == g_clones.end() ? nullptr : found->second;
 }
 
-static CloneLayer *add_layer_if_clone(ImageCtx &image, const ceph_line_keeper &keeper)
+static std::shared_ptr<Line> line_of(ImageCtx &image)
 {
-    if (std::shared_lock keeps_parent(image.image_lock); !image.parent)
-        return nullptr;
-    auto *layer = new CloneLayer(image, keeper);
+    std::shared_lock keeps_parent(image.image_lock);
+    Clone *clone = find_clone(&image.data_ctx);
 
-    image.io_image_dispatcher->register_dispatch(layer);
-    std::lock_guard guard(g_lock);
-    return g_clones[&image] = layer;
+    return clone ? clone->line : nullptr;
 }
 
 } // namespace ancestors
 
+// librbd has no hook for a new parent, and requests that are under way use it at once. But a refresh calls this
+// function of librados's right after the swap, with the image still locked, so we stand in for it. Its one other caller
+// in librbd has the same lock.
+__attribute__((visibility("default"))) int set_write_context(librados::IoCtx *, uint64_t,
+                                                             std::vector<uint64_t> &) asm(SET_WRITE_CONTEXT);
+
+int set_write_context(librados::IoCtx *pool, uint64_t sequence, std::vector<uint64_t> &snapshots)
+{
+    static const auto real_set = reinterpret_cast<decltype(&set_write_context)>(dlsym(RTLD_NEXT, SET_WRITE_CONTEXT));
+
+    if (auto *clone = ancestors::find_clone(pool))
+        clone->follow_parent();
+    return real_set(pool, sequence, snapshots);
+}
+
 void ceph_guard_line(void *handle, const ceph_line_keeper *keeper)
 {
-    auto *layer = ancestors::find_layer(handle);
+    if (!library_matches_headers())
+        return;
+    auto &image = *static_cast<librbd::ImageCtx *>(handle);
+    std::unique_lock keeps_parent(image.image_lock);
 
-    if (!layer && library_matches_headers())
-        layer = ancestors::add_layer_if_clone(*static_cast<librbd::ImageCtx *>(handle), *keeper);
-    if (layer)
-        layer->follow_parent();
+    if (!image.parent)
+        return;
+    auto *clone = new ancestors::Clone(image, *keeper);
+
+    image.io_object_dispatcher->register_dispatch(clone);
+    clone->follow_parent();
+    std::lock_guard guard(ancestors::g_lock);
+    ancestors::g_clones[&image.data_ctx] = clone;
 }
 
 int ceph_check_line(void *handle)
 {
-    auto *layer = ancestors::find_layer(handle);
-    auto line = layer ? layer->follow_parent() : nullptr;
+    auto line = library_matches_headers() ? ancestors::line_of(*static_cast<librbd::ImageCtx *>(handle)) : nullptr;
 
     return line && line->needs_check(line->depth) ? line->check(line->depth) : 0;
 }

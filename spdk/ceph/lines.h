@@ -30,19 +30,23 @@ enum ceph_verdict {
     CEPH_LINK_REOPEN, /* the headers have another line */
 };
 
-/* Both are called on a thread that may block, while librbd has a request for the image. */
+/* Both are called only while the image is open. */
 struct ceph_line_keeper {
-    int (*judge)(void *context, const struct ceph_link *link); /* a verdict, or -errno but not -ENOENT */
-    void (*mended)(void *context);                             /* before any read fails for it */
+    int (*judge)(void *context, const struct ceph_link *link); /* may block; a verdict, or -errno but not -ENOENT */
+    void (*mended)(void *context); /* before any read fails for that, or goes without a parent that was lost */
     void *context;
 };
 
 /* These take an rbd_image_t. They do nothing with other libraries than the target was built for. */
 
 /*
- * Blocks briefly; one call at a time for a handle. From now on each of librbd's reads of the parent ends only when all
+ * Once for a handle, before its first request. From now on each of librbd's reads of the parent ends only when all
  * links have been judged afterwards. If one does not hold, the line is mended and the read fails with ESTALE. A single
- * link is judged only if it lacks keys.
+ * link is judged only if it lacks keys. The caller must send a change again that fails so: the journal will not replay
+ * it.
+ *
+ * If a refresh loses the parent, new requests fail until one has opened it. Of those under way, changes fail with
+ * ESTALE, and the caller must repeat the reads.
  */
 void ceph_guard_line(void *handle, const struct ceph_line_keeper *keeper);
 

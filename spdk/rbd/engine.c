@@ -25,7 +25,7 @@ struct progress {
         STEP_FLUSH
     } step, flushed_step;
     unsigned attempts;
-    unsigned mends; /* of the line, when the last step but a flush began */
+    unsigned mends; /* of its image's line, when the last step but a flush began */
     ssize_t step_result;
     struct iovec scratch; /* what a compare or a copy has read */
     uint64_t sent_bytes;  /* of those, by a copy's writes */
@@ -115,16 +115,18 @@ static bool repeat_if_stale(struct rbd_request *request)
 {
     struct progress *progress = progress_of(request);
     /* A cache reports a write's failure to whoever flushes next. It never holds a compare-and-write. */
-    bool may_be_lost = progress->step == STEP_FLUSH && request->operation != RBD_COMPARE_AND_WRITE &&
-                       progress->mends != progress->image->line.mends;
+    bool flushes_write = progress->step == STEP_FLUSH && request->operation != RBD_COMPARE_AND_WRITE;
+    /* Where librbd has lost the parent, it reads zeros. */
+    bool has_only_read = step_reads(request) || progress->step_result == -EILSEQ;
+    bool is_in_doubt = (flushes_write || has_only_read) && progress->mends != image_of_step(request)->line.mends;
 
-    if (spdk_likely(progress->step_result != -ESTALE && !may_be_lost))
+    if (spdk_likely(progress->step_result != -ESTALE && !is_in_doubt))
         return false;
     if (++progress->attempts == MAX_LINE_ATTEMPTS) {
         progress->step_result = -EIO;
         return false;
     }
-    if (progress->step == STEP_FLUSH && request->operation != RBD_COMPARE_AND_WRITE)
+    if (flushes_write)
         progress->step = progress->flushed_step;
     progress->sent_bytes = 0; /* a copy begins again with its first write */
     start_step(request);
@@ -297,7 +299,7 @@ static void start_step(struct rbd_request *request)
 
     if (progress->step != STEP_FLUSH && progress->sent_bytes == 0) {
         progress->flushed_step = progress->step;
-        progress->mends = progress->image->line.mends;
+        progress->mends = image_of_step(request)->line.mends;
     }
     request->letter.deliver = step_done;
     rbd_aio_create_completion(request, on_completion, &completion);

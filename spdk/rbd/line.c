@@ -2,11 +2,10 @@
 
 #include "spdk/log.h"
 
-#include "rbd/fenced.h"
 #include "rbd/generation.h"
 #include "rbd/lineage.h"
 
-/* librbd drops its old parent even if it cannot open the new one, so it is asked to only if that will work. */
+/* librbd drops its old parent even if it cannot open the new one, so it is asked to only if that should work. */
 static int judge_new_line(struct rbd_image *image)
 {
     struct lineage lineage;
@@ -62,6 +61,5 @@ static void mended(void *context)
 
 void line_guard(struct rbd_image *image, rbd_image_t handle)
 {
-    exit_if_fenced(rbd_get_size(handle, &(uint64_t){0})); /* for the refresh, if one is due */
     ceph_guard_line(handle, &(struct ceph_line_keeper){judge, mended, image});
 }

@@ -15,5 +15,5 @@
 /* How often to send a request that fails with ESTALE. Each failure mends a link, or raced with that. */
 #define MAX_LINE_ATTEMPTS 100
 
-/* Blocks. For a handle that has just been opened, or whose header has changed. */
+/* For a handle that has just been opened. */
 void line_guard(struct rbd_image *image, rbd_image_t handle);

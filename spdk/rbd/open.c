@@ -229,10 +229,9 @@ int rbd_image_read_size(struct rbd_image *image, struct job *job)
     if (rc == 0) {
         image->size_bytes = size;
         image->is_secondary = features & RBD_FEATURE_NON_PRIMARY;
-        /* A refresh may open the ancestors anew. */
-        line_guard(image, image->handle);
+        /* Its line may be waiting for a refresh. */
         if (image->io_handle != image->handle)
-            line_guard(image, image->io_handle);
+            exit_if_fenced(rbd_get_size(image->io_handle, &size));
     }
     pthread_mutex_unlock(&image->size_lock);
     if (rc < 0)
