@@ -1,8 +1,9 @@
 # The images that ship are the stages gateway, cli and nic. Stages for the lab and the tests are in tests/Dockerfile.
 ARG BASE=debian:forky
+ARG VERSION=2.0.0
 
 FROM ${BASE} AS base
-COPY deploy/image/apt-install /usr/local/sbin/
+COPY deploy/image/apt-* deploy/image/check-ceph deploy/image/pinned-versions /usr/local/sbin/
 RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/policy-rc.d
 
 FROM base AS source
@@ -73,20 +74,16 @@ FROM runtime AS pip
 RUN apt-install python3-venv ca-certificates && python3 -m venv /opt/pip
 COPY deploy/image/pip-install /usr/local/sbin/
 
-FROM pip AS requirements
-COPY deploy/image/list-requirements pyproject.toml /src/
-RUN /src/list-requirements /src/pyproject.toml /requirements
-
 FROM pip AS build-env
-COPY --from=requirements /requirements/build.txt /tmp/
+COPY deploy/image/locks/build.txt /tmp/
 RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/build.txt
 
 FROM pip AS cli-env
-COPY --from=requirements /requirements/cli.txt /tmp/
+COPY deploy/image/locks/cli.txt /tmp/
 RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/cli.txt
 
 FROM cli-env AS gateway-env
-COPY --from=requirements /requirements/gateway.txt /tmp/
+COPY deploy/image/locks/gateway.txt /tmp/
 RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/gateway.txt
 
 FROM build-env AS package
@@ -102,7 +99,8 @@ ENV PATH=/opt/nvmeof/bin:$PATH
 ENTRYPOINT ["nvmeof-cli"]
 
 FROM cli-base AS cli
-LABEL org.opencontainers.image.version=2.0.0 org.opencontainers.image.licenses=LGPL-2.1-or-later
+ARG VERSION
+LABEL org.opencontainers.image.version=${VERSION} org.opencontainers.image.licenses=LGPL-2.1-or-later
 COPY LICENSE NOTICE /usr/share/doc/ceph-nvmeof/
 COPY --from=package /package /opt/nvmeof
 
@@ -131,7 +129,8 @@ RUN cd /source && cp -r --parents spdk/LICENSE spdk/licenses spdk/dpdk/license s
     spdk/isa-l-crypto/LICENSE spdk/intel-ipsec-mb/LICENSE spdk/libvfio-user/LICENSE /notices/
 
 FROM gateway-base AS nic
-LABEL org.opencontainers.image.version=2.0.0 org.opencontainers.image.licenses=LGPL-2.1-or-later
+ARG VERSION
+LABEL org.opencontainers.image.version=${VERSION} org.opencontainers.image.licenses=LGPL-2.1-or-later
 COPY --from=notices /notices /usr/share/doc/ceph-nvmeof
 COPY --from=nic-target /usr/local/bin/nic_tgt /usr/local/bin/
 COPY --from=package /package /opt/nvmeof
@@ -139,7 +138,8 @@ ENTRYPOINT ["nvmeof-nic"]
 CMD []
 
 FROM gateway-base AS gateway
-LABEL org.opencontainers.image.version=2.0.0 org.opencontainers.image.licenses=LGPL-2.1-or-later
+ARG VERSION
+LABEL org.opencontainers.image.version=${VERSION} org.opencontainers.image.licenses=LGPL-2.1-or-later
 COPY --from=notices /notices /usr/share/doc/ceph-nvmeof
 COPY --from=beacon /usr/local/bin/nvmeof-beacon /usr/local/bin/
 COPY --from=target /usr/local/bin/nvmf_tgt /usr/local/bin/

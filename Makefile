@@ -5,7 +5,7 @@ SOC := generic
 SANITIZER := address
 
 .PHONY: help demo demo-nic test test-long test-sanitized fuzz lint format bench bench-failover chaos image down python
-.PHONY: publish test-arm test-c test-cephadm test-compose test-upgrade
+.PHONY: lock publish test-arm test-c test-cephadm test-compose test-upgrade
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' $(MAKEFILE_LIST) | expand -t 22
@@ -13,7 +13,7 @@ help:
 demo: python ## Export an image and run verified I/O on it from a Linux guest
 	@deploy/demo
 
-demo-nic: python ## Give a guest NVMe and virtio disks from the SmartNIC agent, and kill a gateway
+demo-nic: python ## Boot a guest from Ceph through the SmartNIC agent, and kill a gateway
 	@deploy/demo-nic
 
 test: test-c ## Run the tests
@@ -40,6 +40,9 @@ lint: python ## Check style, types and compiler warnings
 
 format: python ## Reformat the sources
 	$(LAB) tool lint deploy/lint --fix
+
+lock: python ## Lock the Python dependencies at their newest versions
+	$(LAB) tool --online pip deploy/image/lock
 
 bench: python ## Measure the data path beside upstream's
 	perf/bench $(ARGS)

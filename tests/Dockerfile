@@ -7,12 +7,12 @@ RUN apt-install ceph-mon ceph-mgr ceph-osd ceph-common qemu-system-x86 qemu-gues
     xfsprogs openssl jq libtcmalloc-minimal4t64 libncurses6 linux-perf gdb strace make
 
 FROM gateway-env AS dev-env
-COPY --from=requirements /requirements/dev.txt /tmp/
+COPY deploy/image/locks/dev.txt /tmp/
 RUN --mount=type=secret,id=ca pip-install /opt/nvmeof -r /tmp/dev.txt
 
 FROM pip AS upstream
-RUN --mount=type=secret,id=ca pip-install /opt/upstream grpcio grpcio-tools tabulate pyyaml prometheus_client \
-    netifaces-plus cryptography "setuptools<82"
+COPY deploy/image/locks/upstream.txt /tmp/
+RUN --mount=type=secret,id=ca pip-install /opt/upstream -r /tmp/upstream.txt
 COPY --from=source /source/control /opt/upstream/src/control
 COPY --from=source /source/spdk/python/spdk /opt/upstream/src/spdk
 COPY deploy/image/prepare-upstream /usr/local/sbin/
@@ -97,9 +97,9 @@ RUN --mount=type=cache,target=/ccache make -s -j"$(nproc)" -C spdk -f tests/Make
 FROM base AS ceph-trixie
 # The package would make a locked account, and then fail to unlock it with forky's usermod.
 RUN apt-install passwd && useradd --system --user-group --password '*' ceph
-RUN mirror=$(apt-get update -qq && apt-get indextargets --format '$(REPO_URI)' | grep -v security | head -n 1) \
+RUN mirror=$(apt-update && apt-get indextargets --format '$(REPO_URI)' | grep -v security | head -n 1) \
     && echo "deb $mirror trixie main" >/etc/apt/sources.list.d/trixie.list \
-    && apt-install --no-strict-pinning ceph-mon/trixie ceph-osd/trixie ceph-common/trixie
+    && OTHER_CEPH=yes apt-install --no-strict-pinning ceph-mon/trixie ceph-osd/trixie ceph-common/trixie
 
 # For `make test-cephadm`: Ceph's own image, a host for cephadm to manage, and upstream's gateway image.
 FROM source AS cephadm-source
@@ -139,7 +139,7 @@ ENTRYPOINT ["/opt/upstream/bin/upstream-gateway", "-c", "/src/ceph-nvmeof.conf"]
 FROM base AS pip-user
 RUN apt-install python3-venv git ca-certificates
 
-# The package as a user installs it, from a wheel and from a git URL, where there is no Ceph and no checkout.
+# The package as a user installs it, from a wheel and from a git URL, where there is no Ceph, no checkout and no lock.
 FROM pip-user AS pip-installs
 COPY pyproject.toml README.m[d] LICENSE *.py /src/
 COPY control/ /src/control/
@@ -151,7 +151,8 @@ RUN --mount=type=secret,id=ca set -e; [ ! -s /run/secrets/ca ] || export PIP_CER
 
 # The test runs it on the machine, whose own may be too old for fixed addresses.
 FROM pip AS podman-compose
-RUN --mount=type=secret,id=ca pip-install /opt/scratch --target /podman-compose 'podman-compose~=1.5.0'
+COPY deploy/image/locks/podman-compose.txt /tmp/
+RUN --mount=type=secret,id=ca pip-install /opt/scratch --target /podman-compose -r /tmp/podman-compose.txt
 
 FROM base AS promtool
 RUN apt-install promtool
@@ -166,4 +167,5 @@ RUN /usr/local/lib/hypervisor/make-golden-image /golden.img
 
 # A test copies it to where the guest can see it.
 FROM pip AS os-brick
-RUN --mount=type=secret,id=ca pip-install /opt/scratch --target /os-brick 'os-brick~=7.1' 'oslo.service[threading]'
+COPY deploy/image/locks/os-brick.txt /tmp/
+RUN --mount=type=secret,id=ca pip-install /opt/scratch --target /os-brick -r /tmp/os-brick.txt

@@ -16,7 +16,7 @@ SETTING = re.compile(r"(?m)^(?:ENV|LABEL|WORKDIR|ENTRYPOINT|CMD) .*\n")
 CONVERSION = """\
 FROM {base} AS arm-{base}-root
 COPY --from=pip /opt/pip /opt/pip
-COPY deploy/arm/convert /opt/pip/
+COPY deploy/arm/convert deploy/image/locks/gateway.txt /opt/pip/
 RUN --mount=type=secret,id=ca /opt/pip/convert /arm64
 """
 CHECK = """\

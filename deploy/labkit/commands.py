@@ -19,7 +19,7 @@ PROGRAMS = {
     "guest": "run a command in the QEMU guest; one argument is a shell script",
     "test": "rebuild what changed and run pytest",
     "run": "run a program that drives the lab, as tests do; may start with --image STAGE",
-    "tool": "run STAGE COMMAND... in an image, with the checkout mounted and no lab",
+    "tool": "run STAGE COMMAND... in an image, with the checkout mounted and no lab; may start with --online",
 }
 
 
@@ -163,6 +163,8 @@ def _run_program(name: str, command: list[str]) -> int:
     stage = "lab"
     if name == "run" and command[:1] == ["--image"] and command[1:]:
         stage, command = command[1], command[2:]
+    if online := name == "tool" and command[:1] == ["--online"]:
+        command = command[1:]
     if len(command) < 1 + (name == "tool"):
         raise LabError(f"{name} needs a command: {PROGRAMS[name]}")
     if name == "exec":
@@ -174,7 +176,7 @@ def _run_program(name: str, command: list[str]) -> int:
         sys.stderr.buffer.write(errors)
         return status
     if name == "tool":
-        return lifecycle.run_alone(command[0], command[1:])
+        return lifecycle.run_alone(command[0], command[1:], online)
     return lifecycle.run_alone(stage, command) if command[-1] in ("-h", "--help") else _drive(stage, command)
 
 

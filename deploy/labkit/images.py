@@ -69,7 +69,11 @@ def _hashed_tag(tree: Tree, name: str) -> str:
 
 def _resolved(tree: Tree, name: str) -> str:
     """The stage as a Dockerfile of its own."""
-    return REFERENCE.sub(lambda parent: _hashed_tag(tree, parent[0]), stages(tree)[name]).replace("${BASE}", BASE)
+    text = REFERENCE.sub(lambda parent: _hashed_tag(tree, parent[0]), stages(tree)[name])
+    defaults = dict(re.findall(r"(?m)^ARG (\w+)=(.*)", (tree.root / DOCKERFILES[0]).read_text()))
+    for argument, value in (defaults | {"BASE": BASE}).items():
+        text = text.replace(f"${{{argument}}}", value)
+    return text
 
 
 @contextlib.contextmanager

@@ -75,7 +75,9 @@ def run_as_host(stage: str, command: list[str], service: str) -> int:
     return _run_container(images.build(stage), options, command)
 
 
-def run_alone(stage: str, command: list[str]) -> int:
-    """Runs a program in an image with the checkout mounted, and no lab."""
-    options = ["--network=none", f"--volume={CHECKOUT}:/src", "--cap-add=SYS_PTRACE"]
+def run_alone(stage: str, command: list[str], online: bool = False) -> int:
+    """Runs a program in an image with the checkout mounted, and no lab. `online` gives it the network of a build."""
+    options = [f"--network={'host' if online else 'none'}", f"--volume={CHECKOUT}:/src", "--cap-add=SYS_PTRACE"]
+    if online and images.CA_BUNDLE.exists():
+        options.append(f"--volume={images.CA_BUNDLE}:/run/secrets/ca:ro")
     return _run_container(images.build(stage), options, command)
