@@ -10,6 +10,7 @@ from control.nic.ceph import Ceph
 from control.nic.records import Volume
 from control.nic.spdk import Application
 from control.nic.store import Store
+from control.target.clients import explained_login
 from control.target.rpc import TargetError
 from control.target.tuning import tune
 
@@ -75,14 +76,15 @@ class Images:
         if self._store.card.unfenced:
             await self._ceph.fence(self._store.card.ceph_clients[-1])
         ceph, tuning = self._config.ceph, tune(self._config.spdk)
-        answer = await self._app.call(
-            "rbd_client_create",
-            name=_CLIENT,
-            user_id=ceph.id,
-            config_file=ceph.config_file,
-            options={"client_mount_timeout": "10"} | tuning.client_options | self._config.spdk.client_options(),
-            **({"cpus": tuning.client_cpus} if tuning.client_cpus else {}),
-        )
+        async with explained_login(self._config):
+            answer = await self._app.call(
+                "rbd_client_create",
+                name=_CLIENT,
+                user_id=ceph.id,
+                config_file=ceph.config_file,
+                options={"client_mount_timeout": "10"} | tuning.client_options | self._config.spdk.client_options(),
+                **({"cpus": tuning.client_cpus} if tuning.client_cpus else {}),
+            )
         clients = [*self._store.card.ceph_clients, answer["address"]]
         self._store.change(ceph_clients=clients[-_REMEMBERED_CLIENTS:], unfenced=True)
         await self._app.call("rbd_wait_for_osdmap")

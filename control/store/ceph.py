@@ -6,6 +6,7 @@ import errno
 import functools
 import json
 import logging
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ import rbd
 
 from control.model.config import Config
 from control.model.errors import GatewayError
+from control.store import login
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ OUR_SERVICE_KEY = "ownership"
 _OPERATION_FULL_FORCE = 128
 _PAGE_KEYS = 1024
 _NOTIFY_TIMEOUT_MS = 1000
+_SLOW_LOGIN_SEC = 15
 
 
 class Threads:
@@ -56,9 +59,17 @@ def connect(config: Config, more_options: Mapping[str, str] | None = None) -> An
     options = {"ms_async_op_threads": "1", "rbd_cache": "false", "admin_socket": "", **(more_options or {})}
     # With a second thread, closing an image just after opening it can free it under the first one.
     options["librados_thread_count"] = "1"
-    with ceph_errors(f"connect as client.{config.ceph.id} with {config.ceph.config_file}"):
+    # Ceph itself says nothing until client_mount_timeout, which is five minutes by default.
+    notice = threading.Timer(_SLOW_LOGIN_SEC, log.warning, ("Still waiting for Ceph: %s", login.NO_ANSWER))
+    notice.start()
+    try:
         connection = rados.Rados(conffile=config.ceph.config_file, rados_id=config.ceph.id, conf=options)
         connection.connect()
+    except rados.Error as error:
+        failure = f"Ceph failed to connect as client.{config.ceph.id} with {config.ceph.config_file}: {error}"
+        raise GatewayError(errno.EIO, failure + login.explain_failure(config, error.errno)) from error
+    finally:
+        notice.cancel()
     return connection
 
 

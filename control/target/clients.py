@@ -1,12 +1,16 @@
 """The target's Ceph clients, and which image uses which."""
 
 import asyncio
+import contextlib
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 from control.model.config import Config
+from control.model.errors import GatewayError
+from control.store import login
 from control.target.process import Target
+from control.target.rpc import TargetError
 
 
 @dataclass
@@ -78,12 +82,24 @@ class Clients:
     async def _connect(self, client: Client) -> None:
         ceph, tuning = self._config.ceph, self._target.tuning
         pinning = {"cpus": tuning.client_cpus} if tuning.client_cpus else {}
-        answer = await self._target.rpc.call(
-            "rbd_client_create",
-            name=client.name,
-            user_id=ceph.id,
-            config_file=ceph.config_file,
-            options=tuning.client_options | self._config.spdk.client_options(),
-            **pinning,
-        )
+        async with explained_login(self._config):
+            answer = await self._target.rpc.call(
+                "rbd_client_create",
+                name=client.name,
+                user_id=ceph.id,
+                config_file=ceph.config_file,
+                options=tuning.client_options | self._config.spdk.client_options(),
+                **pinning,
+            )
         client.address = answer["address"]
+
+
+@contextlib.asynccontextmanager
+async def explained_login(config: Config) -> AsyncIterator[None]:
+    """For the call that makes a Ceph client, which reads its key anew."""
+    try:
+        yield
+    except TargetError as error:
+        if explanation := await asyncio.to_thread(login.explain_failure, config, error.target_code):
+            raise GatewayError(error.code, f"{error}{explanation}") from error
+        raise

@@ -366,7 +366,7 @@ const char *direct_describe(struct direct_image *direct, bool *reads_go_direct)
         ceph_map_release(map);
     }
     if (!obstacle && osd_queues_are_refused())
-        obstacle = "an OSD accepts msgr2.1 in none of the modes that ms_client_mode allows";
+        obstacle = "an OSD requires a feature that we lack, or accepts msgr2.1 in no mode of ms_client_mode";
     *reads_go_direct = !obstacle;
     return obstacle ?: view->write_obstacle ?: "";
 }

@@ -63,15 +63,17 @@ static void put_control(struct fake_osd *osd, enum frame_tag tag, uint32_t a, ui
 void fake_osd_put_greeting(struct fake_osd *osd, uint32_t mode)
 {
     fake_osd_put_banner(osd);
+    if (mode == NEEDS_MESSENGER_FEATURE)
+        osd->output[osd->length - 1] = 0x80;
     put_control(osd, TAG_HELLO, 4, 0, 0, 0);
     if (mode == 0)
         return put_control(osd, TAG_AUTH_BAD_METHOD, 2, -EOPNOTSUPP, 0, 0);
     put_control(osd, TAG_AUTH_REPLY_MORE, 32, 0, 0, 0);
-    put_control(osd, TAG_AUTH_DONE, 1, 0, mode, 32);
+    put_control(osd, TAG_AUTH_DONE, 1, 0, mode == NEEDS_CEPH_FEATURE ? CEPH_MODE_CRC : mode, 32);
     if (mode == CEPH_MODE_SECURE)
         fake_osd_enter_secure_mode(osd);
     put_control(osd, TAG_AUTH_SIGNATURE, 0, 0, 0, 0);
-    put_control(osd, TAG_SERVER_IDENT, 0, 0, 0, 0);
+    put_control(osd, mode == NEEDS_CEPH_FEATURE ? TAG_IDENT_MISSING_FEATURES : TAG_SERVER_IDENT, 0, 0, 0, 0);
 }
 
 void fake_osd_put_message(struct fake_osd *osd, uint16_t type, uint64_t tid, struct iovec front, struct iovec data)

@@ -16,6 +16,12 @@ void fake_osd_enter_secure_mode(struct fake_osd *osd);
 void fake_osd_put_banner(struct fake_osd *osd);
 void fake_osd_put_frame(struct fake_osd *osd, const struct frame *frame);
 
+/* In place of a mode: it requires a feature that no client has, of the messenger or of Ceph. */
+enum {
+    NEEDS_MESSENGER_FEATURE = 100,
+    NEEDS_CEPH_FEATURE
+};
+
 /* Its whole side of a handshake. With mode 0 it refuses. */
 void fake_osd_put_greeting(struct fake_osd *osd, uint32_t mode);
 

@@ -418,6 +418,23 @@ TEST(a_write_that_cannot_be_resent_is_given_back_only_when_its_copy_is_void)
     assert_int_equal(write.request.unanswered, REASON_CONNECTION_LOST);
 }
 
+TEST(an_osd_that_requires_a_feature_that_we_lack_is_left_to_librbd)
+{
+    struct trial write;
+
+    for (uint32_t mode = NEEDS_MESSENGER_FEATURE; mode <= NEEDS_CEPH_FEATURE; mode++) {
+        g_osds[0].mode = mode;
+        hang_up(&g_osds[0]);
+        run_a_while();
+        RUN_UNTIL(submit(&write, OSD_OP_WRITE, 512) == REASON_NOT_CONNECTED && osd_queues_are_refused());
+        g_osds[0].mode = CEPH_MODE_CRC;
+        send_one(&write, OSD_OP_WRITE);
+        answer(&g_osds[0], 0, 0);
+        RUN_UNTIL(write.done);
+        assert_false(osd_queues_are_refused());
+    }
+}
+
 TEST(a_write_is_seen_through_when_its_pool_gets_a_tier)
 {
     struct trial write, next;
@@ -529,6 +546,7 @@ int main(void)
         WITH_OSDS(a_write_names_its_shard_and_follows_it_within_one_osd),
         WITH_OSDS(a_write_to_a_pool_that_fills_is_called_off_and_never_passes_for_done),
         WITH_OSDS(a_write_that_cannot_be_resent_is_given_back_only_when_its_copy_is_void),
+        WITH_OSDS(an_osd_that_requires_a_feature_that_we_lack_is_left_to_librbd),
         WITH_OSDS(a_write_is_seen_through_when_its_pool_gets_a_tier),
         WITH_OSDS(a_stuck_request_makes_another_osd_send_its_maps),
         WITH_OSDS(a_recall_takes_back_only_what_no_socket_has_had),
