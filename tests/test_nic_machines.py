@@ -63,6 +63,8 @@ def test_libvirt_boots_a_guest_and_plugs_a_disk_in_with_the_printed_xml(lab, hyp
     hypervisor.virsh("attach-device", "machine", xml=added)
     machine.start_fio("/data", "/dev/nvme0n1", machine.find_disk("added"))
     wait_for_io(card, "root", "nvme", "added")
+    with pytest.raises(RuntimeError, match="ivshmem"):
+        hypervisor.virsh("save", "machine", hypervisor.home / "saved")
     machine.stop_fio()
     hypervisor.virsh("detach-device", "machine", xml=added)
     wait_for(lambda: "vdb" not in hypervisor.virsh("domblklist", "machine").stdout, interval_s=1)
@@ -80,6 +82,19 @@ def test_a_writable_image_is_refused_to_a_second_card_so_no_migration_can_begin(
     for card in (here, there):
         card.attach("shared", "shared", "--read-only")
         assert card.disk("shared").read(0, 512) == bytes(512)
+
+
+def test_qemu_refuses_to_migrate_a_guest_with_a_vfio_user_disk(lab):
+    volume = Card(lab).start().attach("disk", lab.export(), front_end="vfio-user")
+    machine = Qemu(lab, "machine", [volume])
+    with pytest.raises(AssertionError, match="Migration is disabled"):
+        machine.qmp("migrate", uri=f"file:{machine.home}/state")
+    assert machine.is_running() and not (machine.home / "state").exists()
+    machine.power_off()
+
+    # Once QEMU refuses by itself, the blocker can go.
+    bare = Qemu(lab, "bare", [volume | {"qemu_migration_blocker": []}])
+    assert "blocked-reasons" not in bare.qmp("query-migrate")
 
 
 def begin_migration(lab, source, name, volumes) -> Qemu:

@@ -185,7 +185,7 @@ class Group:
         """Without which of the paths is active, since balancing chooses that too."""
         volumes = self.card.agent.volumes()
         for volume in volumes.values():
-            del volume["libvirt_xml"]  # Release 46e3a42 has none.
+            del volume["libvirt_xml"], volume["qemu_migration_blocker"]  # Release 46e3a42 has neither.
             volume["path_states"] = sorted(path.pop("state") for path in volume["paths"])
         return volumes
 

@@ -94,6 +94,7 @@ def _describe(agent: Agent, found: Health) -> pb.nic_volume:
         device=volume.device if volume.front_end.is_snap else str(virtual.socket(volume)),
         disk_nsid=volume.disk_nsid,
         qemu_arguments=() if volume.front_end.is_snap else virtual.qemu_arguments(volume),
+        qemu_migration_blocker=virtual.migration_blocker(volume),
         libvirt_xml="" if volume.front_end.is_snap else virtual.libvirt_xml(volume),
         read_only=volume.read_only or found.disk.get("driver_specific", {}).get("read_only"),
         **dict(zip(_LIMITS, astuple(volume.limits), strict=True)),

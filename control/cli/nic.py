@@ -49,7 +49,9 @@ def attached(out: Output, args: Namespace, reply: Any) -> None:
     where = place(volume).replace("\n", ", ")
     out.line(f"Attaching volume {volume.volume} ({values.rounded_size(volume.size)}) at {where}: Successful")
     if volume.qemu_arguments:
-        out.line(f"QEMU arguments:\n  {shlex.join(volume.qemu_arguments)}")
+        out.line(f"QEMU arguments:\n  {shlex.join([*volume.qemu_arguments, *volume.qemu_migration_blocker])}")
+        if volume.qemu_migration_blocker:
+            out.line("Those named no-migration make QEMU refuse a live migration, which this disk would not survive.")
         out.line(f"The machine's memory must be shared:\n  {SHARED_MEMORY}")
     if volume.libvirt_xml:
         use = "in <domain>" if volume.disk_nsid else "for `virsh attach-device` or <devices>, with a free target"

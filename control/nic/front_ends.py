@@ -6,6 +6,7 @@ import contextlib
 import errno
 import json
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.sax.saxutils import quoteattr
@@ -22,9 +23,11 @@ _TRANSPORTS = {
     "VFIOUSER": {"max_queue_depth": 1024},
     "TCP": {"max_io_size": 1 << 20, "io_unit_size": 128 << 10, "in_capsule_data_size": 16 << 10},
 }
+# The largest page of any host.
+_BLOCKER_BYTES = 64 << 10
 _LIBVIRT_QEMU = "http://libvirt.org/schemas/domain/qemu/1.0"
 # libvirt hands PCI slots out from the lowest, and does not know that a vfio-user device has one.
-_LIBVIRT_SLOT = "0x18"
+_LIBVIRT_SLOT, _LIBVIRT_BLOCKER_SLOT = "0x18", "0x19"
 _LIBVIRT_DISK = """\
 <disk type="vhostuser" device="disk" snapshot="no">
   <driver name="qemu" type="raw"/>
@@ -85,6 +88,10 @@ def nqn(name: str) -> str:
     return f"nqn.2016-06.io.spdk:nic:{name}"
 
 
+def _compact(options: Mapping[str, object]) -> str:
+    return json.dumps(options, separators=(",", ":"))
+
+
 class VirtualFrontEnds:
     def __init__(self, app: Application, subsystems: Subsystems, folder: Path) -> None:
         self._app, self._subsystems, self._folder = app, subsystems, folder
@@ -97,14 +104,28 @@ class VirtualFrontEnds:
         name, path = f"disk-{volume.device}", str(self.socket(volume))
         if volume.front_end == FrontEnd.VFIO_USER:
             device = {"driver": "vfio-user-pci", "id": name, "socket": {"type": "unix", "path": path}}
-            return ["-device", json.dumps(device | properties, separators=(",", ":"))]
+            return ["-device", _compact(device | properties)]
         chardev = f"socket,id={name},path={path.replace(',', ',,')},reconnect-ms=500"
         return ["-chardev", chardev, "-device", f"vhost-user-blk-pci,id={name},chardev={name}"]
+
+    def migration_blocker(self, volume: Volume, **properties: str) -> list[str]:
+        """More arguments, which make QEMU refuse to migrate or save a guest with a vfio-user disk.
+
+        It would leave behind the controller's state, and what the controller wrote to memory meanwhile. Of the
+        devices that it does refuse for, this is the plainest: one page of memory, which no stock driver claims.
+        """
+        if volume.front_end != FrontEnd.VFIO_USER:
+            return []
+        name = f"no-migration-{volume.device}"
+        page = {"qom-type": "memory-backend-ram", "id": name, "size": _BLOCKER_BYTES}
+        device = {"driver": "ivshmem-plain", "id": name, "memdev": name, "master": "off"}
+        return ["-object", _compact(page), "-device", _compact(device | properties)]
 
     def libvirt_xml(self, volume: Volume) -> str:
         """libvirt has no element for a vfio-user device, and can only pass QEMU's arguments on."""
         if volume.front_end == FrontEnd.VFIO_USER:
             words = self.qemu_arguments(volume, addr=_LIBVIRT_SLOT)
+            words += self.migration_blocker(volume, addr=_LIBVIRT_BLOCKER_SLOT)
             arguments = "".join(f"  <qemu:arg value={quoteattr(word)}/>\n" for word in words)
             return f'<qemu:commandline xmlns:qemu="{_LIBVIRT_QEMU}">\n{arguments}</qemu:commandline>'
         return _LIBVIRT_DISK.format(path=quoteattr(str(self.socket(volume))))

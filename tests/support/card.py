@@ -135,12 +135,16 @@ def qmp(command, path="/lab/guest.qmp", timeout_s=60, /, **arguments):
         return reply["return"]
 
 
+def qemu_arguments(volume) -> list[str]:
+    return volume["qemu_arguments"] + volume["qemu_migration_blocker"]
+
+
 def plug(volume):
     """Gives the running guest the arguments that `attach` printed."""
-    words = volume["qemu_arguments"]
+    words = qemu_arguments(volume)
     for option, value in zip(words[::2], words[1::2], strict=True):
         if value.startswith("{"):
-            qmp("device_add", **json.loads(value))
+            qmp({"-object": "object-add", "-device": "device_add"}[option], **json.loads(value))
         else:
             command = {"-chardev": "chardev-add", "-device": "device_add"}[option]
             assert not (output := qmp("human-monitor-command", **{"command-line": f"{command} {value}"})), output

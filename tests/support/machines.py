@@ -7,7 +7,7 @@ import shutil
 import socket
 import subprocess
 
-from .card import qmp
+from .card import qemu_arguments, qmp
 from .commands import run
 from .gateway import Gateway
 from .waiting import wait_for
@@ -54,10 +54,9 @@ DOMAIN = """
 class Machine:
     """The golden image's system, however it was started."""
 
-    def __init__(self, lab, name):
-        self.name, self.home = name, lab.shared / name
-        shutil.rmtree(self.home, ignore_errors=True)
-        self.home.mkdir()
+    def __init__(self, home):
+        self.name, self.home = home.name, home
+        self.home.mkdir(exist_ok=True)
         (self.home / "console").touch()
 
     def console(self) -> str:
@@ -98,20 +97,22 @@ class Machine:
         assert not self.run("dmesg | grep -iE 'I/O error|EXT4-fs error|nvme.*(timeout|reset)'", check=False)
 
 
-class Qemu(Machine):
-    """Started with the arguments that `attach` printed."""
+def qemu_command(home, volumes) -> list[str]:
+    """With the arguments that `attach` printed."""
+    options = (
+        f"-accel tcg -cpu max -m {MEMORY_MIB} -nodefaults -display none -no-reboot"
+        f" -object memory-backend-memfd,id=ram,size={MEMORY_MIB}M,share=on"
+        " -machine q35,graphics=off,memory-backend=ram"
+        f" -serial file:{home}/console -serial unix:{home}/commands,server=on,wait=off"
+        f" -qmp unix:{home}/qmp,server=on,wait=off"
+    )
+    return ["qemu-system-x86_64", *options.split(), *(word for volume in volumes for word in qemu_arguments(volume))]
 
+
+class Qemu(Machine):
     def __init__(self, lab, name, volumes, *extra):
-        super().__init__(lab, name)
-        options = (
-            f"-accel tcg -cpu max -m {MEMORY_MIB} -nodefaults -display none -no-reboot"
-            f" -object memory-backend-memfd,id=ram,size={MEMORY_MIB}M,share=on"
-            " -machine q35,graphics=off,memory-backend=ram"
-            f" -serial file:{self.home}/console -serial unix:{self.home}/commands,server=on,wait=off"
-            f" -qmp unix:{self.home}/qmp,server=on,wait=off"
-        )
-        disks = [word for volume in volumes for word in volume["qemu_arguments"]]
-        self.process = subprocess.Popen(["qemu-system-x86_64", *options.split(), *disks, *extra])
+        super().__init__(lab.shared / name)
+        self.process = subprocess.Popen([*qemu_command(self.home, volumes), *extra])
         lab.cleanups.callback(self.power_off)
         wait_for(lambda: self.qmp("query-status"), "QEMU", ignore=OSError)
 
@@ -166,7 +167,7 @@ class Hypervisor:
         return self.run("virsh", "--connect=qemu:///system", *words, *([file] if xml else []))
 
     def create(self, name, shared_memory, devices="", extras="") -> Machine:
-        machine = Machine(self.lab, name)
+        machine = Machine(self.lab.shared / name)
         parts = {"shared_memory": shared_memory, "devices": devices, "extras": extras}
         self.virsh("create", xml=DOMAIN.format(name=name, memory_mib=MEMORY_MIB, home=machine.home, **parts))
         return machine
