@@ -3,9 +3,12 @@
 import json
 import random
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import rbd
+from support import waiting
 from support.full import full
 from support.nvme import HOST_NQN, Admin, Command, Status
 from support.waiting import wait_for
@@ -14,6 +17,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 BLOCKS = MIB // 512
 OTHER_HOST = f"{HOST_NQN[:-1]}f"
 HOST_BEHAVIOR = 0x16
+EXCLUSIVE_ACCESS, PREEMPT = 2, 1
 # By reservation type: whether a stranger, and a registrant that does not hold it, may read.
 READERS = {1: (True, True), 2: (False, False), 3: (True, True), 4: (False, True), 5: (True, True), 6: (False, True)}
 
@@ -173,6 +177,86 @@ def test_a_later_write_is_not_overwritten_by_a_copys_last_piece(lab):
     lab.connect(destination, host_nqn=OTHER_HOST).write(destination.nsid, 16 * BLOCKS - 1, b"!" * 512)
     copying.result(30).check()
     assert holds(lab, destination, content[:-512] + b"!" * 512)
+
+
+@pytest.mark.long
+@two_gateways
+@pytest.mark.parametrize("group", [1, 2], ids=["one gateway", "two gateways"])
+def test_a_host_that_is_preempted_on_the_source_copies_nothing_written_afterwards(lab, group):
+    nqn = lab.subsystem()
+    source, destination = (lab.export(16 * MIB, nqn=nqn, anagrpid=each) for each in (group, 1))
+    loser, winner = lab.connect(source), lab.connect(source, host_nqn=OTHER_HOST)
+    loser.register(source.nsid, 1)
+    loser.acquire(source.nsid, 1, EXCLUSIVE_ACCESS)
+    winner.register(source.nsid, 2)
+    _, copying = begin_slow_copy(lab, source, destination, lab.connect(destination))
+    winner.acquire(source.nsid, 2, EXCLUSIVE_ACCESS, action=PREEMPT, preempted=1)
+    winner.write(source.nsid, 16 * BLOCKS - 1, b"!" * 512)
+    assert copying.result(30).status == Status.RESERVATION_CONFLICT
+    assert lab.image_bytes(destination.image)[-512:] == bytes(512)
+
+
+@pytest.mark.long
+@two_gateways
+def test_a_copy_comes_under_its_sources_limit_and_holds_no_write_back(lab):
+    source, destination = pair(lab)
+    host, limit = lab.connect(destination), lab.gateway.api.namespace_set_qos_limits
+    with lab.image(source.image) as image:
+        image.write(content := random.randbytes(8 * MIB), 0)
+    limit(subsystem_nqn=source.nqn, nsid=source.nsid, r_mbytes_per_second=1)
+    limit(subsystem_nqn=source.nqn, nsid=destination.nsid, w_mbytes_per_second=16)
+    began = time.monotonic()
+    copying = host.submit(host.copy_command(destination.nsid, 0, *whole(source, mib=8)))
+    wait_for(lambda: host.read(destination.nsid, 0, 1) == content[:512], "the first piece", interval_s=0.01)
+    host.write(destination.nsid, 8 * BLOCKS, b"w" * MIB)
+    assert not copying.done() and time.monotonic() - began < 3, "the write waits for its own limit alone"
+    copying.result(30).check()
+    assert time.monotonic() - began > 3.5
+    assert holds(lab, destination, (content + b"w" * MIB).ljust(16 * MIB, b"\0"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("limit", ["r_mbytes_per_second", "w_mbytes_per_second"])
+def test_short_copies_are_no_way_round_a_limit(lab, limit):
+    export = lab.export(16 * MIB)
+    host = lab.connect(export)
+    lab.gateway.api.namespace_set_qos_limits(subsystem_nqn=export.nqn, nsid=export.nsid, **{limit: 1})
+    began = time.monotonic()
+    for _ in range(16):
+        assert status_of(host, export, BLOCKS, (0, 0, BLOCKS // 8), form=0) == 0
+    assert time.monotonic() - began > 1.5
+
+
+@pytest.mark.long
+@two_gateways
+def test_copies_that_wait_for_a_frozen_osd_outlast_their_host_their_source_and_a_withdrawal(lab):
+    source, destination = pair(lab)
+    gateway, names = lab.gateway, [f"bdev_{each.uuid}" for each in (source, destination)]
+    with lab.image(source.image) as image:
+        image.write(content := random.randbytes(16 * MIB), 0)
+    host, doomed = lab.connect(destination), lab.connect(destination, host_nqn=OTHER_HOST)
+    gateway.disturbed = True
+
+    def begin(by, at_mib, mib):
+        return by.submit(by.copy_command(destination.nsid, at_mib * BLOCKS, *whole(source, at_mib * BLOCKS, mib)))
+
+    with ThreadPoolExecutor() as threads:
+        with lab.osds_paused():
+            # One of each waits in its survey, and one in its read.
+            kept = [begin(host, 0, 7), begin(host, 7, 1)]
+            begin(doomed, 8, 7), begin(doomed, 15, 1)
+            wait_for(lambda: names[1] in gateway.spdk("bdev_rbd_get_stuck", age_ms=200), "the copies to wait")
+            doomed.close()
+            gateway.spdk("nvmf_subsystem_remove_ns", nqn=source.nqn, nsid=source.nsid)
+            deletion = threads.submit(gateway.spdk, "bdev_rbd_delete", name=names[0])
+            withdrawal = threads.submit(gateway.spdk, "bdev_rbd_withdraw", name=names[1])
+            assert waiting.holds(lambda: not (deletion.done() or withdrawal.done()), 1)
+        assert deletion.result(30) and withdrawal.result(30)
+    assert [each.result(30).status for each in kept] == [Status.ANA_TRANSITION, 0]
+    written = lab.image_bytes(destination.image)
+    for mib in range(16):
+        part = slice(mib * MIB, (mib + 1) * MIB)
+        assert written[part] == (content[part] if mib in (7, 15) else bytes(MIB)), mib
 
 
 @pytest.mark.long

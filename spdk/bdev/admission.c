@@ -29,11 +29,27 @@ static struct rbd_io_list *list_of(struct rbd_io *io)
     return io->waits == WAITS_FOR_LIMIT ? &io->lane->throttled[direction_of(io)] : &io->lane->waiting;
 }
 
+/* Commands book in rising order, but for a copy, which also books under its source's limits. */
+static void insert_by_start(struct rbd_io_list *throttled, struct rbd_io *io)
+{
+    struct rbd_io *earlier = TAILQ_LAST(throttled, rbd_io_list);
+
+    while (earlier && earlier->request.operation == RBD_COPY && earlier->start_ns > io->start_ns)
+        earlier = TAILQ_PREV(earlier, rbd_io_list, entry);
+    if (earlier)
+        TAILQ_INSERT_AFTER(throttled, earlier, io, entry);
+    else
+        TAILQ_INSERT_HEAD(throttled, io, entry);
+}
+
 static void begin_wait(struct rbd_io *io, typeof(io->waits) waits)
 {
     assert(io->waits == WAITS_FOR_NOTHING);
     io->waits = waits;
-    TAILQ_INSERT_TAIL(list_of(io), io, entry);
+    if (waits == WAITS_FOR_LIMIT)
+        insert_by_start(list_of(io), io);
+    else
+        TAILQ_INSERT_TAIL(list_of(io), io, entry);
     counter_add(&io->lane->counters.waiting, 1);
     t_waiting++;
 }
@@ -173,16 +189,34 @@ static void start(struct rbd_io *io)
         dispatch(io, dispatched);
 }
 
-/* Like SPDK's, the limits count plain reads and writes. Each piece of a long copy is a write too. */
+/* Returns when the command may start. A copy, or each piece of a long one, is a read of its source and a write. */
+static uint64_t book(struct rbd_io *io, uint64_t now)
+{
+    uint64_t bytes = io->request.length;
+    uint64_t start_ns = limits_book(&io->lane->rbd->admission.limits, direction_of(io), bytes, now);
+
+    if (io->request.operation != RBD_COPY)
+        return start_ns;
+    struct rbd_bdev *source = io->copy ? copy_find_source(io) : io->lane->rbd;
+    uint64_t read_ns = source ? limits_book(&source->admission.limits, DIRECTION_READ, bytes, now) : 0;
+    return spdk_max(start_ns, read_ns);
+}
+
+static bool may_be_limited(const struct rbd_io *io)
+{
+    enum rbd_operation operation = io->request.operation;
+
+    if (spdk_likely(operation == RBD_READ || operation == RBD_WRITE))
+        return io->lane->rbd->admission.limits.any;
+    return operation == RBD_COPY;
+}
+
 static bool throttle(struct rbd_io *io)
 {
     struct lane *lane = io->lane;
     uint64_t now = now_ns();
 
-    if (io->request.operation != RBD_READ && io->request.operation != RBD_WRITE &&
-        !(io->copy && io->request.operation == RBD_COPY))
-        return false;
-    io->start_ns = limits_book(&lane->rbd->admission.limits, direction_of(io), io->request.length, now);
+    io->start_ns = book(io, now);
     if (io->start_ns <= now)
         return false;
     begin_wait(io, WAITS_FOR_LIMIT);
@@ -202,7 +236,7 @@ static void proceed(struct rbd_io *io)
         copy_choose_step(io);
     if (spdk_unlikely(admission->holds))
         begin_wait(io, WAITS_FOR_RELEASE);
-    else if (spdk_likely(!admission->limits.any) || !throttle(io))
+    else if (spdk_likely(!may_be_limited(io)) || !throttle(io))
         start(io);
 }
 
@@ -269,7 +303,7 @@ static void admit(struct rbd_io *io)
     }
 }
 
-/* Returns when the next one is due, or UINT64_MAX. A lane's commands of one direction book in rising order. */
+/* Returns when the next one is due, or UINT64_MAX. */
 static uint64_t start_due_commands(struct rbd_io_list *throttled, uint64_t now)
 {
     struct rbd_io *io;

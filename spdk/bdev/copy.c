@@ -80,14 +80,25 @@ static bool may_read_stale_data(const struct rbd_bdev *source)
     return source->image.migrates_snapshots || (source->image.cache_forced && !source->admission.serving);
 }
 
+static int check_reader(struct rbd_image *source, struct rbd_request *request)
+{
+    struct copy *copy = SPDK_CONTAINEROF(request, struct rbd_io, request)->copy;
+
+    return copy->check_reader(copy, SPDK_CONTAINEROF(source, struct rbd_bdev, image));
+}
+
+struct rbd_bdev *copy_find_source(struct rbd_io *io)
+{
+    return io->copy->find_source(io->copy, range_of(io->copy)->source);
+}
+
 int copy_take_source(struct rbd_io *io)
 {
     struct copy *copy = io->copy;
-    struct rbd_bdev *source;
-    int rc = copy->find_source(copy, range_of(copy)->source, &source);
+    struct rbd_bdev *source = copy_find_source(io);
 
-    if (rc < 0)
-        return rc;
+    if (!source)
+        return -ESOURCE;
     if (!copy->surveyed) {
         uint64_t stripe_unit = spdk_min(source->image.stripe_unit, io->lane->rbd->image.stripe_unit);
 
@@ -102,6 +113,7 @@ int copy_take_source(struct rbd_io *io)
     if (io->request.operation != RBD_ZERO) {
         rbd_image_get(&source->image);
         io->request.source = &source->image;
+        io->request.check_source = check_reader;
     }
     return 0;
 }
@@ -132,25 +144,29 @@ static int survey(struct rbd_image *image, struct rbd_request *request)
 {
     struct copy *copy = SPDK_CONTAINEROF(request, struct rbd_io, request)->copy;
     struct rbd_bdev *source = SPDK_CONTAINEROF(image, struct rbd_bdev, image);
-    /* These are read whole, and the engine finds their zeros. See find_data() in rbd/sparing.c for clones. */
-    bool is_unknown = image->is_clone || image->spec.encryption.count || request->length <= COPY_CELL_BYTES;
-    int rc = copy->check_reader(copy, source);
-
-    memset(copy->has_data, is_unknown, sizeof(copy->has_data));
-    if (rc < 0 || is_unknown)
-        return rc;
     /* To use the object map, librbd tries to take the image's lock, which is for its owner. */
     bool by_object_map = source->admission.serving;
-    rc = rbd_diff_iterate2(image->io_handle, NULL, request->source_offset, request->length, true, by_object_map,
-                           note_extent, copy);
+    int rc = rbd_diff_iterate2(image->io_handle, NULL, request->source_offset, request->length, true, by_object_map,
+                               note_extent, copy);
+
     presence_check_pools(image);
     request->needs_lease = request->needs_presence = true;
-    return rc;
+    return rc < 0 ? rc : check_reader(image, request);
 }
 
 void copy_survey(struct rbd_io *io)
 {
-    rbd_request_run_job(io->request.source, &io->request, survey);
+    struct rbd_request *request = &io->request;
+    struct rbd_image *source = request->source;
+    /* These are read whole, and the engine finds their zeros. See find_data() in rbd/sparing.c for clones. */
+    bool is_unknown = source->is_clone || source->spec.encryption.count || request->length <= COPY_CELL_BYTES;
+
+    memset(io->copy->has_data, is_unknown, sizeof(io->copy->has_data));
+    request->result = 0;
+    if (is_unknown)
+        rbd_request_send_home(request);
+    else
+        rbd_request_run_job(source, request, survey);
 }
 
 bool copy_advance(struct rbd_io *io)

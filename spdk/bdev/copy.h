@@ -4,6 +4,9 @@
  *
  *   for each range:  a survey, which finds its holes  ->  a copy or a zeroing for each piece
  *
+ * The source's reservations are checked between each read and its write. So a host that is preempted there, on any
+ * gateway, gets nothing that was written afterwards, and the preemption need not wait.
+ *
  * A source need not be served here. Without its lock, librbd has no object map and asks the OSDs, which have every
  * acknowledged write. No step enters a source's order, so copies in opposite directions cannot wait for each other.
  */
@@ -16,11 +19,12 @@
 #define COPY_CELL_BYTES (1 << 20)
 
 struct copy {
-    /* Set by its owner. The first two return 0 or -errno. */
+    /* Set by its owner. */
     struct copy_plan plan;
-    /* On the reactor, before each step. The bdev has to last only until this returns to the reactor's loop. */
-    int (*find_source)(struct copy *copy, uint32_t nsid, struct rbd_bdev **source);
-    int (*check_reader)(struct copy *copy, struct rbd_bdev *source); /* in a survey's job */
+    /* On the reactor, before each step. NULL fails the copy. The bdev has to last until the reactor's loop goes on. */
+    struct rbd_bdev *(*find_source)(struct copy *copy, uint32_t nsid);
+    /* In a job, after each look at a source and before anything comes of it. Returns 0 or -errno. */
+    int (*check_reader)(struct copy *copy, struct rbd_bdev *source);
     void (*done)(struct copy *copy, struct spdk_bdev_io *bdev_io);
 
     /* The present range, and where in the destination it begins and has got to. */
@@ -40,6 +44,9 @@ struct copy *copy_of(struct spdk_bdev_io *bdev_io);
 
 /* Makes the request the present step, again if that has been tried before. */
 void copy_choose_step(struct rbd_io *io);
+
+/* Of the present step, as by `find_source`. */
+struct rbd_bdev *copy_find_source(struct rbd_io *io);
 
 /* A source is held only around a step, so that no wait in admission keeps it from being closed. */
 int copy_take_source(struct rbd_io *io);

@@ -65,9 +65,10 @@ static uint64_t estimate_bytes(const struct rbd_bdev *rbd, const struct rbd_requ
 
     if (request->operation == RBD_SURVEY)
         return SPARING_THREAD_BYTES;
-    /* As librbd has read it, besides. */
+    /* As librbd has read it, besides, and the thread that checks the source. */
     if (request->source)
-        data += request->length * (request->source->spec.encryption.count ? ENCRYPTED_COPIES : 1);
+        data +=
+            request->length * (request->source->spec.encryption.count ? ENCRYPTED_COPIES : 1) + SPARING_THREAD_BYTES;
     if (sparing_applies(&rbd->image, request)) {
         data = request->length + (rbd->image.is_clone ? rbd->copy_ups.object_bytes : 0);
         return spdk_min(data, SPARING_PIECE_BYTES) * ENCRYPTED_COPIES + SPARING_THREAD_BYTES;

@@ -56,19 +56,18 @@ static enum copy_status describe(void *req, uint32_t nsid, struct namespace_shap
     return status;
 }
 
-static int find_source(struct copy *copy, uint32_t nsid, struct rbd_bdev **source)
+static struct rbd_bdev *find_source(struct copy *copy, uint32_t nsid)
 {
     struct host_copy *own = host_copy_of(copy);
     struct spdk_bdev *bdev = NULL;
 
     /* Its host has gone, and the reads of others may be waiting for it. */
     if (!spdk_nvmf_qpair_is_active(own->req->qpair))
-        return -ESOURCE;
+        return NULL;
     own->refusal = find_bdev(own->req, nsid, &bdev);
     if (bdev && bdev->blocklen != own->block_size)
         own->refusal = COPY_INCOMPATIBLE_NAMESPACE;
-    *source = rbd_bdev_of(bdev);
-    return own->refusal || !*source ? -ESOURCE : 0;
+    return own->refusal ? NULL : rbd_bdev_of(bdev);
 }
 
 /* By the stored record, which has each change before any host learns of it, whichever gateway made it. */

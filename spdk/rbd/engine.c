@@ -8,6 +8,7 @@
 #include "rbd/fenced.h"
 #include "rbd/line.h"
 #include "rbd/presence.h"
+#include "rbd/request_job.h"
 #include "rbd/sparing.h"
 #include "util/span.h"
 
@@ -29,6 +30,8 @@ struct progress {
     ssize_t step_result;
     struct iovec scratch; /* what a compare or a copy has read */
     uint64_t sent_bytes;  /* of those, by a copy's writes */
+    /* The request's, while its source is being checked. */
+    void (*done)(struct rbd_request *request);
 };
 
 _Static_assert(sizeof(struct progress) <= ENGINE_STATE_BYTES, "it is kept in the request");
@@ -96,6 +99,22 @@ static void go_on_to(struct rbd_request *request, typeof(progress_of(request)->s
     start_step(request);
 }
 
+static void source_checked(struct rbd_request *request)
+{
+    request->done = progress_of(request)->done;
+    if (request->result < 0)
+        conclude(request, request->result);
+    else
+        go_on_to(request, STEP_WRITE_COPY);
+}
+
+static void check_source(struct rbd_request *request)
+{
+    progress_of(request)->done = request->done;
+    request->done = source_checked;
+    rbd_request_run_job(request->source, request, request->check_source);
+}
+
 static void read_done(struct rbd_request *request)
 {
     struct progress *progress = progress_of(request);
@@ -103,6 +122,8 @@ static void read_done(struct rbd_request *request)
     /* A read comes back short only from beyond the end of an image that has shrunk. */
     if ((uint64_t)progress->step_result != request->length)
         return conclude(request, -ERANGE);
+    if (request->source)
+        return check_source(request);
     if (request->operation == RBD_COPY)
         return go_on_to(request, STEP_WRITE_COPY);
     bool differs = request->operation == RBD_COMPARE &&

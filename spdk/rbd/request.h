@@ -33,6 +33,8 @@ struct rbd_request {
     enum rbd_operation operation;
     uint64_t offset, length, source_offset; /* bytes */
     struct rbd_image *source; /* of a copy that is to leave holes; NULL for a plain one within the image */
+    /* With a source. Runs in a job between the read and the write, which it prevents by returning -errno. */
+    int (*check_source)(struct rbd_image *source, struct rbd_request *request);
     struct rbd_buffers data, expected;
     const uint32_t *data_crc; /* if it is known already: of a write, or of a read once that is done */
     bool deallocates;         /* of a zeroing: it is a Deallocate, not a Write Zeroes */

@@ -84,6 +84,12 @@ void copy_choose_step(struct rbd_io *io)
     fail();
 }
 
+struct rbd_bdev *copy_find_source(struct rbd_io *io)
+{
+    fail();
+    return NULL;
+}
+
 int copy_take_source(struct rbd_io *io)
 {
     fail();
