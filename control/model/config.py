@@ -203,8 +203,8 @@ _WITHOUT_EFFECT = {
     "gateway-logs": "max_log_directory_backups verbose_log_messages",
     "discovery": "abort_on_errors bind_retries_limit bind_sleep_interval",
     "mtls": "client_key root_ca_cert",
-    "spdk": """conn_retries enable_dsa_acceleration log_file_dir notifications_interval protocol_log_level
-        rbd_with_crc32c rpc_socket spdk_huge_pages""",
+    "spdk": """cnc_chunk_blocks cnc_parallel_chunks cnc_rate_limiter_bytes conn_retries enable_dsa_acceleration
+        log_file_dir notifications_interval protocol_log_level rbd_with_crc32c rpc_socket spdk_huge_pages""",
     "monitor": "log_file_dir port timeout",
 }
 # Here quotes are part of the text, as they are for upstream: without them it would be another gateway or group.

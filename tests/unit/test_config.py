@@ -46,6 +46,11 @@ def test_quotes_stay_only_where_they_are_part_of_an_identity():
     assert (config.gateway.group, config.gateway.addr, config.spdk.extra_args()) == ('"a"', "::1", ["-m", "1"])
 
 
+def test_the_keys_that_a_newer_cephadm_renders_for_copy_are_known():
+    text = "[spdk]\ncnc_enable = True\ncnc_rate_limiter_bytes = 1\ncnc_chunk_blocks = 512\ncnc_parallel_chunks = 8"
+    assert parse_config(text) == (Config(), [])
+
+
 def test_unknown_keys_are_reported_and_ignored():
     assert parse_config("[gateway]\nprot = 1\n[other]\nkey = 2") == (Config(), ["[gateway] prot", "[other] key"])
 
