@@ -210,6 +210,23 @@ def test_a_detach_needs_force_while_the_host_does_io(lab, card):
         disk.wait()
 
 
+@pytest.mark.long
+def test_a_new_agent_detaches_nothing_unasked_before_the_data_path_has_answered(lab, card):
+    card.attach("data", lab.export())
+    with ReconnectingDisk(card.disks / "data") as disk, Writer(disk, 1) as writer:
+        writer.progress()
+        os.kill(data_path := card.pid("nic_tgt"), signal.SIGSTOP)
+        try:
+            os.kill(agent := card.pid("nvmeof-nic"), signal.SIGKILL)
+            wait_for(lambda: card.pid("nvmeof-nic") not in (None, agent), "a new agent")
+            wait_for(lambda: card.call("status", check=False).get("problems"), "it to answer", interval_s=0.2)
+            assert card.call("detach", "--name", "data", check=False)["status"] == errno.EBUSY
+        finally:
+            os.kill(data_path, signal.SIGCONT)
+        card.wait_ready()
+        writer.progress()
+
+
 def test_encryption_hides_the_data_and_refuses_any_other_key(lab, card):
     export, key = lab.export(8 * MIB), os.urandom(64)
     right = ("--key-file", card.key("right", b"\xef\xbb\xbf" + key.hex().upper().encode() + b"\r\n"))

@@ -59,6 +59,8 @@ class Application:
         self.socket = socket
         self.problem = f"{title} has not answered on {socket}"
         self._rpc: Rpc | None = None
+        # Until this is set, it may be serving hosts although `running` is false.
+        self.contacted = asyncio.Event()
 
     @property
     def running(self) -> bool:
@@ -110,8 +112,10 @@ class Application:
                 if self.problem != (problem := f"{self.title} is not running ({self.socket}: {error})"):
                     log.warning("%s", problem)
                 self.problem = problem
+                self.contacted.set()
             else:
                 self._rpc = rpc
+                self.contacted.set()
                 on_start()
                 await rpc.closed.wait()
                 self._rpc, self.problem = None, f"{self.title} has ended"

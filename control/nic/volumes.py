@@ -56,9 +56,10 @@ class Volumes:
 
     async def is_in_use(self, volume: Volume) -> bool:
         """Whether the host has I/O under way, or completes any within a moment."""
+        app, name = self.paths(volume).app, volume.uuid if volume.runs_in_snap else volume.name
+        await app.contacted.wait()
         if not volume.front_end.is_snap and not await self.virtual.is_plugged_in(volume):
             return False
-        app, name = self.paths(volume).app, volume.uuid if volume.runs_in_snap else volume.name
         before = await _completed(app, name)
         await asyncio.sleep(_WATCH_SEC)
         # In this order, so that a request which ends between the two is seen.
