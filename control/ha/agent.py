@@ -12,7 +12,7 @@ from control.ha.decider import Decider, Fenced
 from control.ha.regrouping import Corrections, Regrouping, correct
 from control.ha.reporter import Reporter
 from control.model.errors import GatewayError
-from control.model.roster import Fence, Member, Path, Roster
+from control.model.roster import Fence, Member, Roster
 from control.store.blocklist import Blocklist
 from control.store.bulletin import Hint
 from control.store.census import Census
@@ -238,11 +238,6 @@ class Agent:
         await asyncio.sleep(_PROBE_SEC)
 
     def _advertise(self, roster: Roster) -> None:
-        if roster.generation == self._advertised:
-            return
-        self._advertised = roster.generation
-        paths: dict[str, dict[int, Path]] = {}
-        for member in roster.live():
-            for nqn, own in member.report.paths.items():
-                paths.setdefault(nqn, {}).update(enumerate(own, member.group_id * _PORT_IDS_PER_GATEWAY))
-        self._target.advertise(paths)
+        if roster.generation != self._advertised:
+            self._advertised = roster.generation
+            self._target.advertise({m.group_id * _PORT_IDS_PER_GATEWAY: m.report.paths for m in roster.live()})

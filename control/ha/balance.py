@@ -36,10 +36,11 @@ def _can_follow(taker: Member, nqn: str, source: int) -> bool:
 
 
 def _totals(state: State) -> Counter[int]:
-    totals: Counter[int] = Counter()
+    totals: dict[int, int] = {}
     for scope in state.subsystems():
-        totals.update(scope.group_sizes)
-    return totals
+        for group, size in scope.group_sizes.items():
+            totals[group] = totals.get(group, 0) + size
+    return Counter(totals)
 
 
 def choose_group(state: State, roster: Roster, scope: Scope, location: str) -> int:

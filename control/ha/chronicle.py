@@ -5,6 +5,7 @@ import signal
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from control.model.differences import differing
 from control.model.records import Namespace
 from control.model.roster import Roster
 from control.model.state import Change, State
@@ -42,14 +43,13 @@ def roster_events(old: Roster, new: Roster, state: State) -> Iterator[tuple[str,
     if (old.upstream is None) != (new.upstream is None):
         gone = new.upstream is None
         yield "gateway", "The last upstream gateway has gone" if gone else "An upstream gateway runs, so ours stand by"
-    if old.owners != new.owners:
-        yield from _changes_of_owner(old, new, state)
+    yield from _changes_of_owner(old, new, state)
 
 
 def _changes_of_owner(old: Roster, new: Roster, state: State) -> Iterator[tuple[str, str]]:
     moved: dict[tuple[str | None, str], Counter[str]] = {}
-    for nqn, owners in new.owners.items():
-        for group, owner in owners.items():
+    for nqn in sorted(differing(old.owners, new.owners)):
+        for group, owner in new.owners.get(nqn, {}).items():
             before = old.owners.get(nqn, {}).get(group)
             if before != owner and (size := state.scope(nqn).group_sizes.get(group)):
                 moved.setdefault((before, owner), Counter())[nqn] += size

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from control.ha import membership
+from control.ha.layout import Layout
 from control.ha.liveness import PULSE_BEATS, Liveness
-from control.ha.placement import Placement, place
-from control.ha.postponed import Postponed, without_called_off_moves
+from control.ha.postponed import Postponed
+from control.model.differences import refreshed
 from control.model.roster import Fence, Member, Observation, Report, Roster, Stuck
 from control.model.serving import Assignment, Draining
 
@@ -45,10 +46,6 @@ class Local:
     regrouping: Collection[Stuck] = ()
 
 
-def _without_empty(groups: Mapping[str, set[int]]) -> dict[str, set[int]]:
-    return {nqn: found for nqn, found in groups.items() if found}
-
-
 class Decider:
     def __init__(self, name: str, incarnation: str) -> None:
         self.name = name
@@ -56,7 +53,7 @@ class Decider:
         self._liveness = Liveness(incarnation)
         self.roster = Roster()
         self._local = Local()
-        self._placement: Placement = {}
+        self._layout = Layout(name)
         self._assignment = Assignment()
         self._waited: dict[Hashable, int] = {}
         # By name, the peers that we are waiting for.
@@ -90,14 +87,9 @@ class Decider:
         changed = observation.roster.generation != self.roster.generation or local.groups != self._local.groups
         self.roster, self._local = observation.roster, local
         if changed:
-            self._placement = place(self.roster, local.groups)
+            self._layout.follow(self.roster, local.groups)
             self._waiting_for = self._find_waits()
-            self._leaving = {
-                (nqn, group)
-                for nqn, owners in self.roster.owners.items()
-                for group, owner in owners.items()
-                if owner == self.name != self._heir(nqn, group)
-            }
+            self._leaving = {(nqn, group) for nqn, group, owner, _ in self._layout.moves() if owner == self.name}
         self._call_off_stuck_moves(now)
         self._liveness.observe(observation, now)
         waits = {*self._waiting_for.values(), *(fence.incarnation for fence in self._pending())}
@@ -106,9 +98,6 @@ class Decider:
         self._waited = self._liveness.waited(waits)
         self.refused &= {peer.incarnation for peer in self.late_peers()}
         self.blocklisted &= {fence.incarnation for fence in self._pending()}
-
-    def _heir(self, nqn: str, group: int) -> str | None:
-        return self._placement.get(nqn, {}).get(group)
 
     def _is_asked_to_settle(self) -> bool:
         return any(peer.needs > self.me.settled for peer in self.peers())
@@ -121,7 +110,7 @@ class Decider:
         for each in self._local.stuck:
             stuck.setdefault((each.nqn, each.group), []).append(each)
         # A group has no heir once its subsystem is deleted, or while upstream's gateways serve.
-        keepable = {key for key in self._leaving if self._heir(*key)}
+        keepable = {key for key in self._leaving if self._layout.heir(*key)}
         self._kept.keep_only(keepable)
         for key in keepable:
             self._kept.follow(key, stuck.get(key, ()), now)
@@ -133,14 +122,14 @@ class Decider:
 
     def _cannot_serve(self, nqn: str, group: int) -> bool:
         """Whereas another gateway can."""
-        heir = self._heir(nqn, group)
+        heir = self._layout.heir(nqn, group)
         if heir is None:
             return self.roster.upstream is not None
         return nqn not in self.me.report.paths and nqn in self.roster.members[heir].report.paths
 
     def _lacks_hosts(self, nqn: str, group: int) -> bool:
         """Whereas the heir has them."""
-        heir = self._heir(nqn, group)
+        heir = self._layout.heir(nqn, group)
         if heir is None:
             return False
         ours, theirs = self.me.report, self.roster.members[heir].report
@@ -153,11 +142,10 @@ class Decider:
 
     def _find_waits(self) -> dict[str, Hashable]:
         """What we wait for from each peer. The value changes whenever the peer makes progress or shows life."""
-        to_hand_over: dict[str, set[tuple[str, int]]] = {}
-        for nqn, groups in self._placement.items():
-            for group, heir in groups.items():
-                if heir == self.name:
-                    to_hand_over.setdefault(self.roster.owners.get(nqn, {}).get(group, ""), set()).add((nqn, group))
+        to_hand_over: dict[str | None, set[tuple[str, int]]] = {}
+        for nqn, group, owner, heir in self._layout.moves():
+            if heir == self.name:
+                to_hand_over.setdefault(owner, set()).add((nqn, group))
         return {
             peer.name: (peer.incarnation, peer.pulse, peer.settled, frozenset(to_hand_over.get(peer.name, ())))
             for peer in self.peers()
@@ -191,18 +179,15 @@ class Decider:
 
     def assignment(self) -> Assignment:
         fences_seen = self.mapped >= self.roster.fences_done
-        groups = {}
-        for nqn, owners in self.roster.owners.items():
-            kept = frozenset(
-                group
-                for group, owner in owners.items()
-                if owner == self.name and ((nqn, group) not in self._leaving or (nqn, group) in self._kept)
-            )
-            if not fences_seen:
-                # Until our clients have the last fence's OSD map, we keep what we serve and start nothing new.
-                kept &= self._assignment.groups.get(nqn, frozenset())
-            if kept:
-                groups[nqn] = kept
+        owned, served = self._layout.owned, self._assignment.groups
+
+        def staying(nqn: str) -> frozenset[int] | None:
+            return frozenset(g for g in owned[nqn] if (nqn, g) not in self._leaving or (nqn, g) in self._kept) or None
+
+        groups = refreshed(owned, {nqn for nqn, _ in self._leaving}, staying)
+        if not fences_seen:
+            # Until our clients have the last fence's OSD map, we keep what we serve and start nothing new.
+            groups = {nqn: kept for nqn, ours in groups.items() if (kept := ours & served.get(nqn, frozenset()))}
         peers = self.peers()
         # A peer that is settled at a version newer than ours may have seen a namespace move on again.
         cleared = (
@@ -270,31 +255,30 @@ class Decider:
 
     def _with_ownership(self, draining: Draining) -> Roster:
         """Hands over what we have drained, and takes what is ours and has no owner."""
-        owners = {}
+        changed: dict[str, dict[int, str]] = {}
         may_take = not self.roster.fencing()
-        for nqn in self.roster.owners.keys() | self._placement.keys():
-            current, heirs = self.roster.owners.get(nqn, {}), self._placement.get(nqn, {})
-            groups = {}
-            for group in current.keys() | heirs.keys():
-                owner, heir = current.get(group), heirs.get(group)
-                gives = owner == self.name and (nqn, group) not in draining.groups and (nqn, group) not in self._kept
-                if gives or (owner is None and heir == self.name and may_take):
-                    owner = heir
-                if owner:
-                    groups[group] = owner
-            if groups:
-                owners[nqn] = groups
-        return self.roster if owners == self.roster.owners else replace(self.roster, owners=owners)
+        for nqn, group, owner, heir in self._layout.moves():
+            gives = owner == self.name and (nqn, group) not in draining.groups and (nqn, group) not in self._kept
+            if gives or (owner is None and heir == self.name and may_take):
+                groups = changed.setdefault(nqn, dict(self.roster.owners.get(nqn, {})))
+                if heir:
+                    groups[group] = heir
+                else:
+                    del groups[group]
+        if not changed:
+            return self.roster
+        return replace(self.roster, owners=refreshed(self.roster.owners, changed, lambda nqn: changed[nqn] or None))
 
     def is_in_place(self) -> bool:
         """Whether we serve exactly what we should, with nothing left to tell or to hand over, but what is stuck."""
-        placement = without_called_off_moves(self.roster, self._placement)
-        ours = {nqn: {g for g, heir in heirs.items() if heir == self.name} for nqn, heirs in placement.items()}
-        owned = {
-            nqn: {g for g, owner in groups.items() if owner == self.name} for nqn, groups in self.roster.owners.items()
-        }
+        called_off = {(each.nqn, each.group, member.name) for member in self.roster.live() for each in member.stuck}
+        moving = any(
+            self.name in (owner, heir) and not (heir and (nqn, group, owner) in called_off)
+            for nqn, group, owner, heir in self._layout.moves()
+        )
         return (
-            _without_empty(ours) == _without_empty(owned) == self._assignment.groups
+            not moving
+            and self._layout.owned == self._assignment.groups
             and self._assignment.cleared >= self._local.moved
             and self.me.report == self._local.report
         )

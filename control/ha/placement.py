@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from enum import IntEnum, auto
 
+from msgspec.structs import replace
+
+from control.model.differences import differing
 from control.model.roster import Member, Roster
 
 Placement = dict[str, dict[int, str]]
@@ -30,6 +33,31 @@ def place(roster: Roster, groups: Mapping[str, Collection[int]]) -> Placement:
     if roster.upstream is not None or not live:
         return {}
     return {nqn: _place_subsystem(roster, live, nqn, wanted) for nqn, wanted in groups.items()}
+
+
+def affected_subsystems(old: Roster, new: Roster) -> set[str] | None:
+    """Those that may have other owners or another placement in `new`. None if all may."""
+    if _common_part(old) != _common_part(new):
+        return None
+    affected = differing(old.owners, new.owners)
+    for name, member in new.members.items():
+        before, after = old.members[name].report, member.report
+        if before.paths is not after.paths:
+            affected |= before.paths.keys() ^ after.paths.keys()
+        affected |= set(before.awaited) ^ set(after.awaited)
+        affected |= differing(before.unable, after.unable) | differing(before.gaps, after.gaps)
+        affected |= differing(before.host_counts, after.host_counts)
+    return affected
+
+
+def _common_part(roster: Roster) -> object:
+    """All but what is by subsystem, and what often changes without a bearing. So a new field counts for all."""
+
+    def common(member: Member) -> Member:
+        report = replace(member.report, paths={}, unable={}, gaps={}, awaited=(), host_counts={}, problems=())
+        return replace(member, report=report, clients=(), settled=0, needs=0, stuck=(), pulse=0)
+
+    return roster.upstream, {name: common(member) for name, member in roster.members.items()}
 
 
 def _place_subsystem(roster: Roster, live: list[Member], nqn: str, wanted: Collection[int]) -> dict[int, str]:

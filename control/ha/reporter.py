@@ -6,6 +6,7 @@ import time
 from control.ha.decider import Local
 from control.ha.gaps import Gaps
 from control.ha.placement import has_hosts
+from control.model.differences import differing, refreshed
 from control.model.roster import Member, Path, Problem, Report, Roster
 from control.model.state import State
 from control.store.census import Census
@@ -41,7 +42,7 @@ class Reporter:
         self._awaited: set[str] = set()
         self._host_counts: dict[str, int] = {}
         self._groups: dict[str, set[int]] = {}
-        self._groups_source: tuple[int, list[int]] | None = None
+        self._groups_source: tuple[State, list[int]] = State(), []
         self._restart: Problem | None = None
         self._restart_shown_until = 0.0
 
@@ -101,12 +102,18 @@ class Reporter:
 
     def _groups_of(self, state: State, roster: Roster) -> dict[str, set[int]]:
         homes = [member.group_id for member in roster.live()]
-        if self._groups_source != (state.version, homes):
-            self._groups_source = state.version, homes
-            self._groups = {
-                scope.nqn: {group for group in (*scope.group_sizes, *homes) if group <= scope.subsystem.max_namespaces}
-                for scope in state.subsystems()
-            }
+        before, earlier_homes = self._groups_source
+        changed = differing(before.scopes, state.scopes)
+        if homes != earlier_homes:
+            changed |= state.scopes.keys()
+
+        def in_use(nqn: str) -> set[int] | None:
+            scope = state.scope(nqn)
+            if not scope.exists:
+                return None
+            return {group for group in (*scope.group_sizes, *homes) if group <= scope.subsystem.max_namespaces}
+
+        self._groups, self._groups_source = refreshed(self._groups, changed, in_use), (state, homes)
         return self._groups
 
     def _report(self, roster: Roster) -> Report:
@@ -141,6 +148,8 @@ class Reporter:
 
     def _follow_paths(self, paths: dict[str, tuple[Path, ...]], roster: Roster) -> None:
         peers = [member for member in roster.live() if member.name != self._name]
-        awaited = (self._awaited & paths.keys()) | (paths.keys() - self._paths.keys())
+        awaited = {nqn for nqn in self._awaited if nqn in paths}
+        if paths is not self._paths:
+            awaited |= paths.keys() - self._paths.keys()
         self._awaited = {nqn for nqn in awaited if any(nqn in peer.report.paths for peer in peers)}
         self._paths = paths

@@ -8,7 +8,18 @@ from typing import TypeVar, cast
 
 from control.model.errors import GatewayError
 from control.model.names import ANY
-from control.model.records import Host, ImageSpec, Namespace, NamespaceHost, Qos, Record, SizeRefresh, Subsystem
+from control.model.records import (
+    Host,
+    ImageSpec,
+    Listener,
+    Namespace,
+    NamespaceHost,
+    Qos,
+    Record,
+    SizeRefresh,
+    Socket,
+    Subsystem,
+)
 
 R = TypeVar("R", bound=Record)
 Table = dict[tuple[object, ...], Record]
@@ -27,7 +38,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Scope:
-    """All records that carry one subsystem's NQN."""
+    """All records that carry one subsystem's NQN. What it has cached outlasts the changes to other subsystems."""
 
     nqn: str
     tables: Mapping[type[Record], Table] = field(default_factory=dict)
@@ -44,11 +55,11 @@ class Scope:
     def records(self) -> tuple[Record, ...]:
         return tuple(record for table in self.tables.values() for record in table.values())
 
-    @property
+    @cached_property
     def exists(self) -> bool:
         return self.get(Subsystem) is not None
 
-    @property
+    @cached_property
     def subsystem(self) -> Subsystem:
         if (record := self.get(Subsystem)) is None:
             raise GatewayError(errno.ENOENT, f"There is no subsystem {self.nqn!r}")
@@ -58,9 +69,9 @@ class Scope:
     def allows_any_host(self) -> bool:
         return self.get(Host, ANY) is not None
 
-    @property
-    def named_hosts(self) -> list[Host]:
-        return [host for host in self.all(Host) if host.host_nqn != ANY]
+    @cached_property
+    def named_hosts(self) -> tuple[Host, ...]:
+        return tuple(host for host in self.all(Host) if host.host_nqn != ANY)
 
     def allows_host(self, host_nqn: str) -> bool:
         return self.allows_any_host or self.get(Host, host_nqn) is not None
@@ -98,6 +109,11 @@ class Scope:
             listed.setdefault(namespace.anagrpid, set()).update(self.namespace_hosts.get(namespace.nsid, ()))
         unmasked = {namespace.anagrpid for namespace in self.all(Namespace) if not namespace.no_auto_visible}
         return {group: None if group in unmasked else frozenset(hosts) for group, hosts in listed.items()}
+
+    @cached_property
+    def listening(self) -> Mapping[tuple[str, Socket], bool]:
+        """By host name and socket, whether a stored listener has TLS."""
+        return {(listener.host_name, listener.socket): listener.secure for listener in self.all(Listener)}
 
     @cached_property
     def by_image_name(self) -> Mapping[ImageSpec, list[Namespace]]:

@@ -4,13 +4,17 @@ import asyncio
 import errno
 import time
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import asdict
 
 from control.model.errors import GatewayError, require
-from control.model.roster import ROSTER_FORMAT, Observation, Roster
+from control.model.roster import ROSTER_FORMAT, Member, Observation, Path, Report, Roster
 from control.store.bulletin import Bulletin, Hint
 from control.store.ceph import Cluster, Threads
+
+T = TypeVar("T")
 
 GUARD_VALUE = "alive"
 
@@ -31,6 +35,40 @@ def guard_key(incarnation: str) -> str:
 
 class _Header(msgspec.Struct):
     format: int
+
+
+# The same, with the parts that have an entry for each subsystem still encoded.
+class _StoredReport(Report, frozen=True):
+    paths: msgspec.Raw = msgspec.Raw(b"{}")  # type: ignore[assignment]
+
+
+class _StoredMember(Member, frozen=True):
+    report: _StoredReport = _StoredReport()
+
+
+class _StoredRoster(Roster, frozen=True):
+    members: dict[str, _StoredMember] = msgspec.field(default_factory=dict)  # type: ignore[assignment]
+    owners: msgspec.Raw = msgspec.Raw(b"{}")  # type: ignore[assignment]
+
+
+def _reuse(known: T, stored: msgspec.Raw, kind: type[T]) -> T:
+    return known if msgspec.Raw(msgspec.json.encode(known)) == stored else msgspec.json.decode(stored, type=kind)
+
+
+def _convert(stored: msgspec.Struct, kind: type[T], **parts: Any) -> T:
+    return kind(**asdict(stored) | parts)
+
+
+def decode(document: bytes, known: Roster) -> Roster:
+    """Shares with `known` the large parts that are unchanged, which spares decoding and then comparing them."""
+    stored = msgspec.json.decode(document, type=_StoredRoster)
+    members = {}
+    for name, member in stored.members.items():
+        before = known.members[name].report.paths if name in known.members else {}
+        paths = _reuse(before, member.report.paths, dict[str, tuple[Path, ...]])
+        members[name] = _convert(member, Member, report=_convert(member.report, Report, paths=paths))
+    owners = _reuse(known.owners, stored.owners, dict[str, dict[int, str]])
+    return _convert(stored, Roster, members=members, owners=owners)
 
 
 class RosterStore:
@@ -59,9 +97,9 @@ class RosterStore:
             polled = self.object.page(_POLLED)
             if int(polled.pop(_GENERATION_KEY, b"0")) == roster.generation:
                 return Observation(roster, {key.removeprefix(beat_key("")): value for key, value in polled.items()})
-            roster = self._decode(self.object.get(_DOCUMENT_KEY).get(_DOCUMENT_KEY))
+            roster = self._decode(self.object.get(_DOCUMENT_KEY).get(_DOCUMENT_KEY), roster)
 
-    def _decode(self, document: bytes | None) -> Roster:
+    def _decode(self, document: bytes | None, known: Roster) -> Roster:
         if document is None:
             return Roster()
         try:
@@ -69,7 +107,7 @@ class RosterStore:
             require(
                 found == ROSTER_FORMAT, f"{self.object.name} has format {found}: upgrade this gateway", errno.EPROTO
             )
-            return msgspec.json.decode(document, type=Roster)
+            return decode(document, known)
         except msgspec.DecodeError as error:
             raise GatewayError(errno.EUCLEAN, f"{self.object.name} is corrupt: {error}") from None
 

@@ -7,6 +7,7 @@ from socket import AF_INET, AF_INET6, create_server
 from typing import Any
 
 from control.model import names
+from control.model.differences import differing, refreshed
 from control.model.errors import GatewayError, require
 from control.model.records import Listener, Socket
 from control.model.roster import Path, Problem
@@ -15,6 +16,9 @@ from control.target import network
 from control.target.context import Context
 from control.target.jobs import Job
 from control.target.rpc import TargetError
+
+# Each gateway's working listeners, by the first of its port IDs and then by subsystem.
+GroupPaths = Mapping[int, Mapping[str, tuple[Path, ...]]]
 
 
 def listen_address(socket: Socket) -> dict[str, str]:
@@ -39,6 +43,10 @@ class Listeners:
         self._security: dict[Socket, tuple[bool, int]] = {}
         # Why hosts could not reach each of these sockets, at the last call of `paths`.
         self._unreachable: dict[Socket, str] = {}
+        # What that call found for each socket and each subsystem, and the subsystems whose sockets have changed since.
+        self._reachable: dict[Socket, list[Path]] = {}
+        self._paths: dict[str, tuple[Path, ...]] = {}
+        self._changed: set[str] = set()
 
     def job(self, nqn: str, socket: Socket) -> Job:
         return Job(self.apply, (nqn, socket))
@@ -98,10 +106,12 @@ class Listeners:
             members.discard(self.job(nqn, socket))
             raise _explain(socket, error) from error
         self.active.setdefault(nqn, {})[socket] = secure
+        self._changed.add(nqn)
 
     async def _remove(self, nqn: str, socket: Socket) -> None:
         await self._context.rpc.call("nvmf_subsystem_remove_listener", nqn=nqn, listen_address=listen_address(socket))
         self._count_user(socket, self.active[nqn].pop(socket), -1)
+        self._changed.add(nqn)
         if not self.active[nqn]:
             del self.active[nqn]
         self._context.subsystems[nqn].members.discard(self.job(nqn, socket))
@@ -112,7 +122,7 @@ class Listeners:
             self._security[socket] = secure, users
 
     def paths(self, interfaces: dict[str, network.Interface]) -> dict[str, tuple[Path, ...]]:
-        """The listeners that hosts can reach now."""
+        """The listeners that hosts can reach now. The same object until they change."""
         config = self._context.config
         preferred = (
             config.gateway.addr if names.parse_address(config.discovery.addr).is_unspecified else config.discovery.addr
@@ -125,8 +135,15 @@ class Listeners:
             for socket, (secure, _) in self._security.items()
         }
         self._unreachable = {each: _why_unreachable(each, interfaces) for each in reachable if not reachable[each]}
-        found = {nqn: {path for each in sockets for path in reachable[each]} for nqn, sockets in self.active.items()}
-        return {nqn: tuple(sorted(paths)) for nqn, paths in found.items() if paths}
+        if altered := differing(self._reachable, reachable):
+            self._changed.update(nqn for nqn, sockets in self.active.items() if not altered.isdisjoint(sockets))
+
+        def paths_of(nqn: str) -> tuple[Path, ...] | None:
+            return tuple(sorted({path for socket in self.active.get(nqn, ()) for path in reachable[socket]})) or None
+
+        self._paths = refreshed(self._paths, self._changed, paths_of)
+        self._reachable, self._changed = reachable, set()
+        return self._paths
 
     def problems(self) -> list[Problem]:
         return [
@@ -160,8 +177,7 @@ def _explain(socket: Socket, error: TargetError) -> GatewayError:
 class Discovery:
     def __init__(self, context: Context) -> None:
         self._context = context
-        # By subsystem, the group's working listeners, each with a port ID that is unique in the subsystem.
-        self._paths: Mapping[str, Mapping[int, Path]] = {}
+        self._paths: GroupPaths = {}
 
     def listen_job(self) -> Job:
         return Job(self.listen, (Socket(self._context.config.discovery.addr, self._context.config.discovery.port),))
@@ -169,11 +185,11 @@ class Discovery:
     def job(self, nqn: str) -> Job:
         return Job(self.apply, (nqn,))
 
-    def advertise(self, paths: Mapping[str, Mapping[int, Path]]) -> None:
-        changed = [nqn for nqn in paths.keys() | self._paths.keys() if paths.get(nqn) != self._paths.get(nqn)]
-        self._paths = paths
-        for nqn in changed:
-            self._context.jobs.start(self.job(nqn))
+    def advertise(self, paths: GroupPaths) -> None:
+        before, self._paths = self._paths, paths
+        for gateway in before.keys() | paths.keys():
+            for nqn in differing(before.get(gateway, {}), paths.get(gateway, {})):
+                self._context.jobs.start(self.job(nqn))
 
     async def listen(self, socket: Socket) -> None:
         try:
@@ -186,6 +202,7 @@ class Discovery:
     async def apply(self, nqn: str) -> None:
         entries = [
             {**listen_address(path.socket), "secure": path.secure, "portid": port_id}
-            for port_id, path in self._paths.get(nqn, {}).items()
+            for first_port_id, paths in self._paths.items()
+            for port_id, path in enumerate(paths.get(nqn, ()), first_port_id)
         ]
         await self._context.rpc.call("gateway_set_discovery", nqn=nqn, entries=entries)

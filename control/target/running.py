@@ -1,7 +1,7 @@
 """The running target as the layers above see it. They ask this class, and never reach into the reconciler."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from control.model.errors import GatewayError
@@ -10,6 +10,7 @@ from control.model.roster import Hosts, Path, Problem, Stuck
 from control.model.serving import Assignment, Draining
 from control.model.state import Change
 from control.target.connections import Connection
+from control.target.listeners import GroupPaths
 from control.target.network import Interface
 from control.target.process import Target
 from control.target.reconciler import Reconciler
@@ -145,8 +146,8 @@ class RunningTarget:
     def paths(self, interfaces: dict[str, Interface]) -> dict[str, tuple[Path, ...]]:
         return self._reconciler.listeners.paths(interfaces)
 
-    def advertise(self, paths: Mapping[str, Mapping[int, Path]]) -> None:
-        """Sets what the discovery service lists: by subsystem and port ID, the whole group's listeners."""
+    def advertise(self, paths: GroupPaths) -> None:
+        """Sets what the discovery service lists."""
         self._reconciler.discovery.advertise(paths)
 
     # Hosts

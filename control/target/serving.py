@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from control.model.differences import differing
 from control.model.records import Namespace
 from control.model.roster import Stuck
 from control.model.serving import Assignment, Draining, Moves
@@ -60,17 +61,14 @@ class Serving:
 
     def assign(self, assignment: Assignment) -> list[Job]:
         old, self.assignment = self.assignment, assignment
-        changed = {
-            nqn
-            for nqn in old.groups.keys() | assignment.groups.keys()
-            if old.groups.get(nqn) != assignment.groups.get(nqn)
-        }
-        if not changed and old.cleared == assignment.cleared:
+        changed, all_changed = differing(old.groups, assignment.groups), old.cleared != assignment.cleared
+        if not (changed or all_changed):
             return []
+        affected = [uuid for uuid, each in self._available.items() if all_changed or each.subsystem_nqn in changed]
         # Images before ANA states: once asked to serve, the target holds a host's I/O instead of refusing it.
         jobs = [
             self._start(uuid)
-            for uuid in self._available
+            for uuid in affected
             if self._wanted(uuid) != (uuid in self._served) or self._changing(uuid)
         ]
         return jobs + [self._context.jobs.start(self.ana_job(nqn)) for nqn in changed]

@@ -19,16 +19,19 @@ from typing import Any
 
 import psutil
 import rbd
+from support.commands import lab_command
+from support.csi import add_volume, add_volumes
 from support.gateway import Gateway
 from support.lab import MIB, Lab
 from support.nvme import Ana, Controller, NvmeError
 from support.waiting import wait_for
 
-from .processes import usage
+from .processes import cpu_s, usage
 from .setup import new_cluster, open_subsystem
 from .tables import print_heading, print_row
 
 HEALTH_SAMPLES = 100
+TIMED_VOLUMES = 32
 IMAGE_BYTES = 64 * MIB
 PATIENCE_S = 900
 
@@ -213,6 +216,40 @@ def scale(lab: Lab, options: argparse.Namespace) -> None:
     assert not side.gateway.api.get_status().problems
 
 
+def _volume_costs(lab: Lab, group: list[Gateway]) -> Callable[[int], dict[str, float]]:
+    commands = {int(pid): words for pid, words in lab_command("env", "--details")["processes"].items()}
+    for gateway in group:
+        commands |= gateway.processes()
+    programs = {
+        f"CPU of {name}": [pid for pid, words in commands.items() if program in words[0]]
+        for name, program in {"the control planes": "python", "the targets": "nvmf_tgt", "Ceph": "ceph-"}.items()
+    }
+
+    def add(number: int) -> dict[str, float]:
+        before = {name: cpu_s(pids) for name, pids in programs.items()}
+        namespace, volume = add_volume(group, number)
+        used = {name: cpu_s(pids) - before[name] for name, pids in programs.items()}
+        return {"Adding the namespace": namespace, "All five calls": volume} | used
+
+    return add
+
+
+def subsystems(lab: Lab, options: argparse.Namespace) -> None:
+    """An empty group and a nearly full one take turns, so that a change in the machine's load falls on both."""
+    full = [lab.add_gateway({"gateway.group": "full"}) for _ in range(2)]
+    add_volumes(full, range(options.volumes - TIMED_VOLUMES))
+    empty = [lab.add_gateway({"gateway.group": "empty"}) for _ in range(2)]
+    add_first, add_last = (_volume_costs(lab, group) for group in (empty, full))
+    turns = [
+        (add_first(options.volumes + turn), add_last(options.volumes - TIMED_VOLUMES + turn))
+        for turn in range(TIMED_VOLUMES)
+    ]
+    heading("A volume, median", f"The first {TIMED_VOLUMES}", f"The last of {options.volumes}", "Ratio")
+    for name in turns[0][0]:
+        first, last = (statistics.median(turn[side][name] for turn in turns) for side in (0, 1))
+        print_row(name, shown([first]), shown([last]), f"{last / first:.2f}")
+
+
 def _reader(address: str, nqn: str, pipe: Connection) -> None:
     """Reads 4 KiB at a time. Answers each message with the latencies since the last."""
     with Controller(address, nqn) as host:
@@ -266,7 +303,7 @@ def latency(lab: Lab, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (compare, latency, scale)}
+    parts = {part.__name__: part for part in (compare, latency, scale, subsystems)}
     parser = argparse.ArgumentParser(prog="perf/control", description=__doc__)
     parser.add_argument("parts", nargs="*", choices=list(parts), help="default: all")
     parser.add_argument("--adds", type=int, default=20, help="compare: timed adds of each kind")
@@ -274,6 +311,7 @@ def main() -> None:
     parser.add_argument("--restarts", type=int, default=1, help="compare: timed starts")
     parser.add_argument("--subsystems", type=int, default=128, help="scale: at least 4; each gets 32 namespaces")
     parser.add_argument("--connections", type=int, default=1000, help="scale: hosts, while `status` is timed")
+    parser.add_argument("--volumes", type=int, default=1024, help="subsystems: each has one of its own")
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 6), help="latency: each adds 100")
     parser.add_argument("--period", type=float, default=0, help="latency: seconds from one add to the next")
     options = parser.parse_args()

@@ -25,7 +25,7 @@ def add(state: State, config: GatewaySection, host: Host) -> Change:
             errno.E2BIG,
         )
         require(
-            sum(other.count(Host) - other.allows_any_host for other in state.subsystems()) < config.max_hosts,
+            sum(len(other.named_hosts) for other in state.subsystems()) < config.max_hosts,
             f"The group already has {config.max_hosts} hosts (max_hosts)",
             errno.E2BIG,
         )

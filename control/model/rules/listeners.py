@@ -59,22 +59,20 @@ def create(state: State, config: GatewaySection, listener: Listener, force: bool
         not (listener.secure and scope.allows_any_host),
         "A subsystem that is open to any host cannot have a secure listener: remove host '*' first",
     )
-    on_gateway = [other for other in state.all(Listener) if other.host_name == listener.host_name]
-    own = [other for other in on_gateway if other.subsystem_nqn == scope.nqn]
+    place = listener.host_name, where
+    require(place not in scope.listening, f"{scope.nqn} already listens on {where}", errno.EEXIST)
     require(
-        all(other.socket != listener.socket for other in own), f"{scope.nqn} already listens on {where}", errno.EEXIST
-    )
-    require(
-        len(own) < MAX_LISTENERS_PER_GATEWAY,
+        sum(other.host_name == listener.host_name for other in scope.all(Listener)) < MAX_LISTENERS_PER_GATEWAY,
         f"A subsystem can have at most {MAX_LISTENERS_PER_GATEWAY} listeners on one gateway",
         errno.E2BIG,
     )
-    for other in on_gateway:
-        require(
-            force or other.secure == listener.secure or other.socket != listener.socket,
-            f"{other.subsystem_nqn} listens on {where} {'with' if other.secure else 'without'} TLS: use another port",
-            errno.EBUSY,
-        )
+    opposite = not listener.secure
+    clash = next((other.nqn for other in state.subsystems() if other.listening.get(place) is opposite), "")
+    require(
+        force or not clash,
+        f"{clash} listens on {where} {'with' if opposite else 'without'} TLS: use another port",
+        errno.EBUSY,
+    )
     return Change(put=(listener,))
 
 

@@ -35,9 +35,9 @@ def create(state: State, config: GatewaySection, subsystem: Subsystem) -> Change
     if subsystem.port:
         names.check_port(subsystem.port)
     require(not state.scope(nqn).exists, f"Subsystem {nqn} already exists", errno.EEXIST)
-    others = list(state.all(Subsystem))
-    for other in others:
-        require(other.serial_number != serial, f"Serial number {serial} is used by {other.subsystem_nqn}", errno.EEXIST)
+    others = state.subsystems()
+    twin = next((other.nqn for other in others if other.subsystem.serial_number == serial), "")
+    require(not twin, f"Serial number {serial} is used by {twin}", errno.EEXIST)
     require(
         len(others) < config.max_subsystems,
         f"The group already has {config.max_subsystems} subsystems (max_subsystems)",
