@@ -67,9 +67,14 @@ class CloneUser(Repeater):
 
     def _change(self, block, count):
         nsid = self.export.nsid
-        if self._random.random() < 0.1:
+        kind, source = self._random.random(), self._random.randrange(IMAGE_BYTES // BLOCK - count + 1)
+        if kind < 0.1:
             data = bytes(count * BLOCK)
             self._host.execute(nsid, lambda controller: controller.deallocate_command(nsid, (block, count)))
+        elif kind < 0.3 and abs(source - block) >= count:
+            data = self.leaf.data[source * BLOCK : (source + count) * BLOCK]
+            self._host.execute(nsid, lambda controller: controller.copy_command(nsid, block, (nsid, source, count)))
+            self._chaos.totals.add("copies")
         else:
             data = self._random.randbytes(count * BLOCK)
             self._host.write(nsid, block, data)
