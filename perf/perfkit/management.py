@@ -32,6 +32,7 @@ from .tables import print_heading, print_row
 
 HEALTH_SAMPLES = 100
 TIMED_VOLUMES = 32
+REST_S = 10
 IMAGE_BYTES = 64 * MIB
 PATIENCE_S = 900
 
@@ -174,6 +175,12 @@ def time_health(lab: Lab, gateway: Gateway, nqns: list[str], connections: int) -
         ]
         time_commands(gateway, ("version", "status", "health", "events"), f", with {connections} hosts connected")
         print_row("Their call alone", shown([timed(gateway.api.get_status) for _ in range(9)]))
+        target = gateway.target_pid
+        parts = {"reactors": busy_seconds, "control plane": partial(cpu_s, list(gateway.processes().keys() - {target}))}
+        spent = {name: read() for name, read in parts.items()}
+        time.sleep(REST_S)
+        for name, read in parts.items():
+            print_row(f"Share of a core with no I/O: {name}", f"{(read() - spent[name]) / REST_S:.2%}")
         commands = [host.write_command(1, number, bytes(512)) for number, host in enumerate(hosts)]
         with lab.osds_paused():
             writes = [host.submit(command) for host, command in zip(hosts, commands, strict=True)]
