@@ -415,7 +415,7 @@ def test_a_migration_to_a_pool_that_does_not_answer_is_called_off(lab):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("evidence", ["snapshot", "destination"])
+@pytest.mark.parametrize("evidence", ["snapshot", "name", "destination"])
 def test_a_migration_resumes_after_a_kill_while_it_is_prepared(lab, pool, evidence):
     export = lab.export(8 * MIB)
     host = lab.multipath(export)
@@ -427,6 +427,8 @@ def test_a_migration_resumes_after_a_kill_while_it_is_prepared(lab, pool, eviden
         def prepared():
             if evidence == "snapshot":
                 return header.page("snapshot_")
+            if evidence == "name":
+                return rbd.RBD().list(other)
             return any(
                 OmapObject(other, f"rbd_header.{each['id']}").get("migration") for each in rbd.RBD().list2(other)
             )
@@ -440,6 +442,7 @@ def test_a_migration_resumes_after_a_kill_while_it_is_prepared(lab, pool, eviden
     reach(lab.gateway, export, "")
     assert read_all(host, export, 8) == OLD + bytes(7 * MIB)
     assert (lab.rbd("ls"), lab.rbd("ls", pool).split()) == ("", [export.image])
+    assert lab.rbd("trash", "ls", "--all", pool) == ""
 
 
 @pytest.mark.long

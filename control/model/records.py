@@ -159,6 +159,12 @@ class Procedure(Struct, frozen=True):
         return f"nvmeof-{self.kind}-{self.id}"
 
     @property
+    def draft(self) -> ImageSpec:
+        """The new image's name while it is being made or discarded. No other image ever has it."""
+        assert self.destination
+        return ImageSpec(self.destination.pool, self.destination.namespace, self.own_snapshot)
+
+    @property
     def new_image(self) -> Image:
         assert self.destination and self.destination_id
         return Image(self.destination_id, self.destination)

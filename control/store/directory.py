@@ -4,7 +4,7 @@ import contextlib
 import errno
 import struct
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import rados
 import rbd
@@ -15,10 +15,12 @@ from control.store.ceph import OmapObject, ceph_errors
 
 # librbd's objects, and the prefix of the keys that both have for each image's ID.
 _DIRECTORY, _TRASH, _BY_ID = "rbd_directory", "rbd_trash", "id_"
+_BY_NAME = "name_"
 # In a format 1 header (rbd_obj_header_ondisk), the prefix of the data objects' names, which a rename leaves alone.
 _BLOCK_NAME_OFFSET, _BLOCK_NAME_BYTES = 40, 24
-# From cls_rbd_types.h: the sources USER and USER_PARENT, and the state REMOVING.
-_TRASHED_BY_USER, _TRASH_REMOVING = (0, 4), 2
+# From cls_rbd_types.h: the sources USER and USER_PARENT, and three states.
+_TRASHED_BY_USER = (0, 4)
+_TRASH_NORMAL, _TRASH_MOVING, _TRASH_REMOVING = range(3)
 # In place of a snapshot's ID.
 _HEAD = 2**64 - 2
 
@@ -32,6 +34,27 @@ def _text(encoded: bytes) -> str:
     """A string in Ceph's encoding, at the start of `encoded`."""
     (length,) = struct.unpack_from("<I", encoded)
     return encoded[4 : 4 + length].decode(errors="replace")
+
+
+def _encoded(*texts: str) -> bytes:
+    return b"".join(struct.pack("<I", len(each)) + each for each in map(str.encode, texts))
+
+
+class _TrashEntry(NamedTuple):
+    source: int
+    name: str
+    state: int
+
+    @classmethod
+    def parse(cls, encoded: bytes) -> "_TrashEntry":
+        """A TrashImageSpec: a 6-byte envelope, the source, the name, two 8-byte times, and in new ones the state."""
+        source, name_bytes = struct.unpack_from("<6xBI", encoded)
+        return cls(source, _text(encoded[7:]), int.from_bytes(encoded[11 + name_bytes + 16 :][:1], "little"))
+
+    @property
+    def is_whole(self) -> bool:
+        """Removal and migration also put an image in the trash, and what they have taken would read as zeros."""
+        return self.source in _TRASHED_BY_USER and self.state != _TRASH_REMOVING
 
 
 class Directory:
@@ -77,13 +100,13 @@ class Directory:
     def locate(self, image_id: ImageId, last_name: ImageSpec) -> Image:
         """The image with this ID, under its present name. One that a user has put in the trash keeps `last_name`."""
         with self.pool(image_id.pool_id, image_id.namespace, f"find image {last_name}") as ioctx:
-            pool, key = ioctx.get_pool_name(), _BY_ID + image_id.id
+            pool = ioctx.get_pool_name()
             # Twice, since an image that is being renamed or restored can slip between two reads.
             for _ in range(2):
                 if name := _name_of(ioctx, image_id):
                     return Image(image_id, ImageSpec(pool, image_id.namespace, name))
-                if entry := OmapObject(ioctx, _TRASH).get(key).get(key):
-                    require(_is_whole(entry), f"Image {last_name} is being removed or migrated", errno.ENOENT)
+                if entry := _trash_entry(ioctx, image_id):
+                    require(entry.is_whole, f"Image {last_name} is being removed or migrated", errno.ENOENT)
                     return Image(image_id, ImageSpec(pool, image_id.namespace, last_name.name), in_trash=True)
         raise ImageGone(f"Image {last_name} (ID {image_id.id}) has been removed; no other image takes its place")
 
@@ -125,6 +148,41 @@ class Directory:
         with self.pool(pool_id, namespace, f"list the images of pool {pool_id}") as ioctx:
             keys = OmapObject(ioctx, _DIRECTORY).all(_BY_ID) | OmapObject(ioctx, _TRASH).all(_BY_ID)
         return [ImageId(pool_id, namespace, key.removeprefix(_BY_ID)) for key in keys]
+
+    # librbd creates, renames and removes an image in several writes. These are for one that was left between two.
+
+    def find_remnant(self, spec: ImageSpec) -> Image | None:
+        """The image that the directory or the trash lists under this name. It may lack any of its objects."""
+        if (pool_id := self.pool_id(spec.pool)) is None:
+            return None
+        with self.pool(pool_id, spec.namespace, f"look up image {spec}") as ioctx:
+            key = _BY_NAME + spec.name
+            if encoded := OmapObject(ioctx, _DIRECTORY).get(key).get(key):
+                return Image(ImageId(pool_id, spec.namespace, _text(encoded)), spec)
+            for key, entry in OmapObject(ioctx, _TRASH).all(_BY_ID).items():
+                if _TrashEntry.parse(entry).name == spec.name:
+                    return Image(ImageId(pool_id, spec.namespace, key.removeprefix(_BY_ID)), spec, in_trash=True)
+        return None
+
+    def relist(self, image: Image, name: str) -> None:
+        """Renames it in the directory alone, which is one write. `release_name` frees the old name."""
+        with self.pool(image.id.pool_id, image.id.namespace, f"rename image {image}") as ioctx:
+            ioctx.execute(_DIRECTORY, "rbd", "dir_rename_image", _encoded(image.spec.name, name, image.id.id))
+
+    def release_name(self, image: Image, name: str) -> None:
+        """If that name, which the directory does not have for the image, leads to it."""
+        with self.pool(image.id.pool_id, image.id.namespace, f"rename image {image}") as ioctx:
+            if _id_of(ioctx, name) == image.id.id:
+                ioctx.remove_object(f"rbd_id.{name}")
+
+    def move_to_trash(self, image: Image, deferment_sec: int = 0) -> None:
+        """Also ends a move that lacks its last write, for want of which librbd would never remove the image."""
+        with self.pool(image.id.pool_id, image.id.namespace, f"move image {image} to the trash") as ioctx:
+            if not image.in_trash:
+                rbd.RBD().trash_move(ioctx, image.spec.name, deferment_sec)
+            elif (entry := _trash_entry(ioctx, image.id)) and entry.state == _TRASH_MOVING:
+                states = bytes([_TRASH_NORMAL, _TRASH_MOVING])
+                ioctx.execute(_TRASH, "rbd", "trash_state_set", _encoded(image.id.id) + states)
 
 
 def _id_of(ioctx: Any, name: str) -> str:
@@ -172,11 +230,7 @@ def _name_of(ioctx: Any, image_id: ImageId) -> str:
     return _text(encoded) if encoded else ""
 
 
-def _is_whole(trash_entry: bytes) -> bool:
-    """Removal and migration also put an image in the trash, and what they have taken from it would read as zeros.
-
-    The entry is a TrashImageSpec: a 6-byte envelope, the source, the name, two 8-byte times, and then the state.
-    """
-    source, name_bytes = struct.unpack_from("<6xBI", trash_entry)
-    state = trash_entry[11 + name_bytes + 16 :][:1]
-    return source in _TRASHED_BY_USER and state != bytes([_TRASH_REMOVING])
+def _trash_entry(ioctx: Any, image_id: ImageId) -> _TrashEntry | None:
+    key = _BY_ID + image_id.id
+    encoded = OmapObject(ioctx, _TRASH).get(key).get(key)
+    return _TrashEntry.parse(encoded) if encoded else None

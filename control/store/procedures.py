@@ -26,17 +26,19 @@ _CARRIED_FEATURES = (
     | rbd.RBD_FEATURE_FAST_DIFF
     | rbd.RBD_FEATURE_DEEP_FLATTEN
 )
-# Of a header's keys, before a snapshot's ID.
-_SNAPSHOT_PREFIX = "snapshot_"
 # So that no purge of the trash takes the source while it is being read.
 _DEFERMENT_SEC = 10 * 365 * 86400
+
+
+def _require_unused(images: Images, spec: ImageSpec) -> None:
+    require(not images.directory.find(spec), f"There is an image {spec} already", errno.EEXIST)
 
 
 def check_migration(images: Images, image: Image, namespace: Namespace, destination: ImageSpec, data_pool: str) -> None:
     """An import leaves behind whatever else refers to the image."""
     for pool in filter(None, (destination.pool, data_pool)):
         require(images.directory.pool_id(pool) is not None, f"There is no pool {pool!r}", errno.ENODEV)
-    require(not images.directory.find(destination), f"There is an image {destination} already", errno.EEXIST)
+    _require_unused(images, destination)
     with images.open(image, "inspect", read_only=True) as handle:
         features = handle.features()
         obstacles = {
@@ -79,8 +81,11 @@ class Steps:
     def drop_snapshot(self, procedure: Procedure, image: Image) -> None:
         self._unprotect(image, {procedure.own_snapshot})
         with self._open(image, "remove a snapshot of") as handle:
-            if procedure.own_snapshot in user_snapshots(handle):
-                handle.remove_snap(procedure.own_snapshot)
+            for each in list(handle.list_snaps()):
+                # A removal begins by putting the snapshot in the trash, under another name.
+                if procedure.own_snapshot in (each["name"], (each.get("trash") or {}).get("original_name")):
+                    with contextlib.suppress(rbd.ImageBusy):  # Somebody has cloned it.
+                        handle.remove_snap_by_id(each["id"])
 
     def _unprotect(self, image: Image, names: Collection[str]) -> None:
         """Those that have no clone."""
@@ -112,7 +117,8 @@ class Steps:
         return False
 
     def create_destination(self, procedure: Procedure, spec: ImageSpec) -> Image:
-        source = procedure.image
+        """Under a name of our own at first, since librbd makes the image long before it stores where it comes from."""
+        source, draft = procedure.image, procedure.draft
         self.discard_destination(procedure, spec)
         with self._open(source, "inspect", read_only=True) as handle:
             # Only with layering can a snapshot be protected.
@@ -122,38 +128,54 @@ class Steps:
             snapshot_id = user_snapshots(handle)[procedure.own_snapshot]
         origin = {"type": "native", "pool_id": source.id.pool_id, "pool_namespace": source.id.namespace}
         origin |= {"image_name": source.spec.name, "image_id": source.id.id, "snap_id": snapshot_id}
-        # librbd stores this text whole, which is how a later attempt knows the image for ours.
+        # librbd stores this text whole, which is how a later attempt knows the image for ours once it is renamed.
         origin["nvmeof_procedure"] = procedure.id
         with self._directory.pool(self._images.require_pool(spec.pool), spec.namespace, f"create {spec}") as ioctx:
             data_pool = procedure.data_pool.encode() or None  # This call of the binding takes only bytes.
-            rbd.RBD().migration_prepare_import(json.dumps(origin), ioctx, spec.name, data_pool=data_pool, **layout)
-        destination = self._images.named(spec)
+            rbd.RBD().migration_prepare_import(json.dumps(origin), ioctx, draft.name, data_pool=data_pool, **layout)
+        destination = self._images.named(draft)
         # If one were removed before the copy is whole, librbd would abort every program that copies an object.
         with self._open(destination, "protect the snapshots of") as handle:
             for name in _unprotected_snapshots(handle):
                 handle.protect_snap(name)
-        return destination
+        _require_unused(self._images, spec)
+        with self._pool(destination, "rename") as ioctx:
+            rbd.RBD().rename(ioctx, draft.name, spec.name)
+        return Image(destination.id, spec)
 
     def discard_destination(self, procedure: Procedure, spec: ImageSpec) -> None:
-        """Only before it has become the disk."""
-        if (image := self._directory.find(spec)) and procedure.id.encode() in self._migration_header(image):
+        """Only before it has become the disk. librbd's abort cannot begin with half an image, nor go on with one."""
+        directory = self._directory
+        named = directory.find_remnant(spec)
+        if named and not named.in_trash and procedure.id.encode() in self._migration_header(named):
+            users = ", ".join(self._images.watchers(named).values())
+            require(not users, f"Image {named} is held open by {users}", errno.EBUSY)
+            # That name still proves it ours when its header has gone.
+            directory.relist(named, procedure.draft.name)
+        if not (image := directory.find_remnant(procedure.draft)):
+            return
+        directory.release_name(image, spec.name)
+        if self._migration_header(image):
             with self._pool(image, "discard") as ioctx:
-                for key in OmapObject(ioctx, f"rbd_header.{image.id.id}").all(_SNAPSHOT_PREFIX):
-                    set_protection(ioctx, image, int(key.removeprefix(_SNAPSHOT_PREFIX), 16), Protection.OFF)
-                rbd.RBD().migration_abort(ioctx, spec.name)
+                ioctx.execute(f"rbd_header.{image.id.id}", "rbd", "migration_remove", b"")
+        directory.move_to_trash(image)
+        if self._header_value(image, "size"):
+            require(self._purge_snapshots(image), f"Image {image} has been cloned", errno.EBUSY)
+        self._remove_from_trash(image)
 
     def _migration_header(self, image: Image) -> bytes:
+        return self._header_value(image, "migration")
+
+    def _header_value(self, image: Image, key: str) -> bytes:
         """Without an open, which waits for ever for a migration that was left half prepared."""
         with self._pool(image, "read") as ioctx:
-            return OmapObject(ioctx, f"rbd_header.{image.id.id}").get("migration").get("migration", b"")
+            return OmapObject(ioctx, f"rbd_header.{image.id.id}").get(key).get(key, b"")
 
     def retire_source(self, procedure: Procedure, uuid: str) -> None:
         """Nobody must take it for the disk from now on."""
         source = self._directory.locate(procedure.image.id, procedure.image.spec)
         self._images.release(source, [uuid])
-        if not source.in_trash:
-            with self._pool(source, "retire") as ioctx:
-                rbd.RBD().trash_move(ioctx, source.spec.name, _DEFERMENT_SEC)
+        self._directory.move_to_trash(source, _DEFERMENT_SEC)
 
     def copy(self, destination: Image, on_progress: Callable[[int, int], int]) -> None:
         destination = self._directory.locate(destination.id, destination.spec)
@@ -180,17 +202,22 @@ class Steps:
             if error.code != errno.ENOENT:
                 raise
         else:
-            self._restore_protection(source, destination)
+            self._restore_protection(procedure, source, destination)
             if not (source.in_trash and self._purge_snapshots(source)):
                 return False
-        with self._pool(procedure.image, "remove") as ioctx:
-            rbd.RBD().trash_remove(ioctx, procedure.image.id.id, force=True)
+        self._remove_from_trash(procedure.image)
         return True
 
-    def _restore_protection(self, source: Image, destination: Image) -> None:
+    def _remove_from_trash(self, image: Image) -> None:
+        with self._pool(image, "remove") as ioctx:
+            rbd.RBD().trash_remove(ioctx, image.id.id, force=True)
+
+    def _restore_protection(self, procedure: Procedure, source: Image, destination: Image) -> None:
+        """Once only, since a purge of the source unprotects them all. Our snapshot there stays until this is done."""
         with self._open(source, "list the snapshots of", read_only=True) as handle:
-            names = _unprotected_snapshots(handle)
+            names = _unprotected_snapshots(handle) if procedure.own_snapshot in user_snapshots(handle) else set()
         self._unprotect(destination, names)
+        self.drop_snapshot(procedure, source)
 
     def _purge_snapshots(self, image: Image) -> bool:
         with self._open(image, "list the clones of", read_only=True) as handle:
