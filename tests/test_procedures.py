@@ -1,9 +1,12 @@
 """Rollback and migration: the host keeps its disk, and no crash loses or mixes data."""
 
+import contextlib
 import errno
 import json
 import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,7 @@ from support.nvme import HOST_NQN
 from support.waiting import wait_for
 from support.writer import Writer
 
+from control.model.roster import INCARNATION_PREFIX
 from control.store.ceph import OmapObject
 
 FAILOVER_S = 3
@@ -155,6 +159,8 @@ def test_a_rollback_without_monitors_is_called_off_and_hosts_go_on(lab):
     lab.rbd("snap", "create", "--no-progress", f"{export.image}@blank")
     host.write(export.nsid, 0, NEW)
     lab.mon("pause")
+    lab.gateway.api.namespace_rollback(**place(export), snapshot="blank", force=True)
+    assert lab.connect(export).read(export.nsid, 0, 1) == NEW[:512], "the disk is not closed meanwhile"
     result = run(lab.gateway, "rollback", export, "--snapshot=blank", "--force", check=False, timeout=30)
     assert (result.returncode, "monitor" in result.stderr) == (errno.ETIMEDOUT, True)
     assert read_all(host, export, 1) == NEW
@@ -175,6 +181,49 @@ def test_a_rollback_does_not_begin_long_after_it_was_asked_for(lab):
     assert reply.status == errno.ETIMEDOUT
     assert not lab.gateway.api.get_procedure(**place(export)).id
     assert read_all(host, export, 1) == NEW
+
+
+@contextlib.contextmanager
+def commits_delayed(lab):
+    """Unlike a frozen OSD, upstream's lock on the state object lets the checks pass, and hosts go on."""
+    lock = STATE_OBJECT, "omap_file_lock", "test"
+    lab.ioctx.lock_exclusive(*lock)
+    try:
+        yield
+    finally:
+        lab.ioctx.unlock(*lock)
+
+
+def assert_called_off_as_late(lab, export, host):
+    wait_for(lambda: lab.gateway.api.get_procedure(**place(export)).step in ("failed", ""), "the end")
+    assert read_all(host, export, 1) == NEW
+    assert lab.gateway.api.get_procedure(**place(export)).failure_code == errno.ETIMEDOUT
+
+
+@pytest.mark.long
+def test_a_rollback_that_is_stored_late_takes_no_later_write(lab):
+    export = lab.export(8 * MIB)
+    host = lab.multipath(export)
+    lab.rbd("snap", "create", "--no-progress", f"{export.image}@blank")
+    with ThreadPoolExecutor() as pool, commits_delayed(lab):
+        begun = pool.submit(lab.gateway.api.namespace_rollback, **place(export), snapshot="blank", force=True)
+        time.sleep(21)
+        host.write(export.nsid, 0, NEW)
+    begun.result()
+    assert_called_off_as_late(lab, export, host)
+
+
+@pytest.mark.long
+def test_a_rollback_without_force_takes_no_write_that_comes_while_its_commit_waits(lab):
+    export = lab.export(8 * MIB)
+    host = lab.multipath(export)
+    lab.rbd("snap", "create", "--no-progress", f"{export.image}@blank")
+    lab.gateway.api.namespace_rollback(**place(export), snapshot="blank")
+    wait_for(lambda: f'"worker": "{INCARNATION_PREFIX}' in str(stored(lab)), "a worker")
+    with commits_delayed(lab):
+        time.sleep(11)
+        host.write(export.nsid, 0, NEW)
+    assert_called_off_as_late(lab, export, host)
 
 
 def begin_slow_rollback(lab, **options):
@@ -407,6 +456,7 @@ def test_a_migration_to_a_pool_that_does_not_answer_is_called_off(lab):
     with Writer(lab.multipath(export), export.nsid) as writer:
         with full(lab, "small"):
             lab.gateway.api.namespace_migrate(**place(export), rbd_pool_name="small")
+            reach(lab.gateway, export, "preparing")
             assert "migration has its image closed" in str(lab.gateway.api.get_status())
             wait_for(lambda: lab.gateway.api.get_procedure(**place(export)).failure, "the failure")
             writer.progress()

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import secrets
+import time
 from typing import Any
 
 from control.api.calls import require_upgraded_group, rpc
@@ -17,6 +18,8 @@ from control.store import snapshots
 from control.store.procedures import check_migration
 
 # A rollback that began whenever Ceph came back would hit a disk whose owner had long given up, and mounted it again.
+# So it has this long to stop the hosts, which is less than the command line waits for an answer.
+_DEADLINE_SEC = 20
 _CHECKS_SEC = 10
 
 
@@ -49,13 +52,14 @@ async def _sole_image(node: Node, namespace: Namespace) -> Image:
 async def _begin(node: Node, namespace: Namespace, **fields: Any) -> pb.procedure_status:
     size = (await image_facts(node, [namespace])).get(namespace.bdev_name, {}).get("size", 0)
     require(size, f"Namespace {namespace.nsid} is not open on this gateway: see `nvmeof-cli status`", errno.EAGAIN)
-    procedure = Procedure(secrets.token_hex(8), size=size, **fields)
+    procedure = Procedure(secrets.token_hex(8), step="checking", size=size, **fields)
     await node.store.commit(lambda state: rules.begin(state, namespace, procedure))
     return _describe(procedure)
 
 
 @rpc.change
 async def namespace_rollback(node: Node, request: pb.namespace_rollback_req) -> pb.procedure_status:
+    deadline = int(time.time()) + _DEADLINE_SEC
     try:
         async with asyncio.timeout(_CHECKS_SEC):
             namespace = await _find(node, request)
@@ -65,8 +69,8 @@ async def namespace_rollback(node: Node, request: pb.namespace_rollback_req) -> 
             snapshot_id = await node.images.threads(snapshots.snapshot_id, node.images, image, request.snapshot)
     except TimeoutError:
         raise GatewayError(errno.ETIMEDOUT, "Ceph does not answer, so the rollback was not begun") from None
-    step = "preparing" if request.force else "checking"
-    return await _begin(node, namespace, step=step, image=image, snapshot=request.snapshot, snapshot_id=snapshot_id)
+    fields = {"snapshot": request.snapshot, "snapshot_id": snapshot_id, "force": request.force, "deadline": deadline}
+    return await _begin(node, namespace, image=image, **fields)
 
 
 @rpc.change
@@ -81,7 +85,7 @@ async def namespace_migrate(node: Node, request: pb.namespace_migrate_req) -> pb
     image = await _sole_image(node, namespace)
     require(destination != image.spec, f"The namespace has image {image} already", errno.EEXIST)
     await node.images.threads(check_migration, node.images, image, namespace, destination, data_pool)
-    return await _begin(node, namespace, step="preparing", image=image, destination=destination, data_pool=data_pool)
+    return await _begin(node, namespace, image=image, destination=destination, data_pool=data_pool)
 
 
 @rpc.read

@@ -1,16 +1,18 @@
 """Carries rollbacks and migrations out. The stored step says what to do next, so any gateway can go on after a crash.
 
-    rollback:   [checking] -> PREPARING -> ROLLING_BACK -> cleaning
-    migration:                PREPARING -> copying      -> cleaning
+    rollback:   checking -> PREPARING -> ROLLING_BACK -> cleaning
+    migration:  checking -> PREPARING -> copying      -> cleaning
 
-In the steps in capitals every gateway keeps the image closed. Until `preparing` is over nothing has changed, and an
-error calls the procedure off. After that it is tried until it succeeds.
+In the steps in capitals every gateway keeps the image closed, so a worker connects to Ceph before them. Until `preparing`
+is over nothing has changed, and an error calls the procedure off. After that it is tried until it succeeds.
 """
 
 import asyncio
 import contextlib
 import errno
 import logging
+import math
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -33,11 +35,14 @@ _LOOK_SEC = 0.25
 _RETRY_SEC = 5
 # As long as ext4 and most databases let pass between writes, if they have any to make.
 _QUIET_SEC = 5
+# From the end of that time until the hosts are stopped. Nobody would notice them write in between.
+_UNWATCHED_SEC = 2
 # Hosts wait while the image is being closed and prepared. All three together stay below their usual time-out of 30 s.
 _CONNECT_SEC = 6
 _CLOSE_SEC = 8
 _PREPARE_SEC = 15
 _PROGRESS_SEC = 1
+_ROSTER_WAIT_SEC = 1
 _REVOCABLE = ("checking", "preparing")
 
 
@@ -151,7 +156,7 @@ class _Worker:
         while self._procedure.step != "cleaning":
             async with self._failure_noted():
                 if self._procedure.step == "checking":
-                    await self._check_quiet()
+                    await self._check()
                 elif self._procedure.step == "preparing":
                     await self._prepare(steps)
                 elif self._procedure.step == "rolling_back":
@@ -167,8 +172,11 @@ class _Worker:
         try:
             yield
         except GatewayError as error:
-            # Being fenced is no fault of the procedure.
-            me = (await self._node.rosters.look()).roster.members.get(self._node.name)
+            # Being fenced is no fault of the procedure. But hosts must not wait for the roster's OSD to say so.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ROSTER_WAIT_SEC):
+                    await self._node.rosters.look()
+            me = self._node.roster.members.get(self._node.name)
             if not (me and me.incarnation == self._incarnation and self._node.target):
                 raise Superseded from None
             if self._procedure.step in _REVOCABLE:
@@ -186,6 +194,20 @@ class _Worker:
         what = f"The {self._procedure.kind} of {self._namespace.subsystem_nqn}/{self._namespace.nsid}"
         self._node.events.record("volume", f"{what} {outcome}", error=error)
 
+    async def _check(self) -> None:
+        deadline = self._procedure.deadline
+        if self._procedure.snapshot and not self._procedure.force:
+            await self._check_quiet()
+            deadline = min(deadline, math.ceil(time.time() + _UNWATCHED_SEC))
+        self._require_timely()
+        await self._advance(step="preparing", deadline=deadline)
+
+    def _require_timely(self) -> None:
+        """Any commit can land late. By then the disk may be mounted again, and have writes that nobody gave up."""
+        late = self._procedure.snapshot and time.time() > self._procedure.deadline
+        why = "It could not begin in time: Ceph was slow, a gateway failed, or the gateways' clocks differ"
+        require(not late, why, errno.ETIMEDOUT)
+
     async def _check_quiet(self) -> None:
         running, advice = self._node.running(), "stop them, or use --force"
 
@@ -201,7 +223,6 @@ class _Worker:
         for each in await running.in_flight("namespace", self._namespace.subsystem_nqn):
             stuck = each.uuid == self._uuid and each.age_ms >= 1000 * _QUIET_SEC
             require(not stuck, f"Hosts wait for their I/O: {advice}", errno.EBUSY)
-        await self._advance(step="preparing")
 
     async def _await_closing(self) -> None:
         """An open image is watched. A gateway that opens it later reads the configuration before it serves it."""
@@ -227,6 +248,7 @@ class _Worker:
             images.claim(destination, self._namespace)
             return destination
 
+        self._require_timely()
         await self._await_closing()
         preparation = asyncio.create_task(self._threads(prepare))
         if not (await asyncio.wait([preparation], timeout=_PREPARE_SEC))[0]:

@@ -136,6 +136,9 @@ class Procedure(Struct, frozen=True):
     # Of a rollback. The ID is what counts.
     snapshot: str = ""
     snapshot_id: int = 0
+    force: bool = False
+    # The Unix time after which it must not stop the hosts.
+    deadline: int = 0
     # Of a migration. The ID is set in the commit that makes that image the disk.
     destination: ImageSpec | None = None
     data_pool: str = ""
