@@ -8,7 +8,7 @@ import pytest
 import yaml
 from support.credentials import certificate, dhchap_key
 from support.fio import GuestFio
-from support.management import OTHER_HOST, stored
+from support.management import OTHER_HOST, STATE_OBJECT, stored
 from support.nvme import HOST_NQN
 
 LONGEST_PAUSE_S = 3
@@ -127,31 +127,53 @@ def test_a_gateway_is_deleted_beside_the_first_release(lab, wait_for):
     assert lab.connect(export, lab.owner(export, [old])).read(export.nsid, 0, 1) == b"x" * 512
 
 
+def new_key(lab):
+    certificate(lab.shared / "made.key", lab.shared / "unused", "key")
+    return (lab.shared / "made.key").read_text()
+
+
+def secrets(lab):
+    return {key: value for key, value in stored(lab).items() if b"dhchap" in value}
+
+
+@pytest.mark.long
+@pytest.mark.lab(gateways=1)
+def test_no_secret_gets_a_new_key_beside_what_may_be_an_upstream_gateway_that_is_starting(lab, wait_for):
+    gateway, file, old = lab.gateway, lab.shared / "gateway.key", new_key(lab)
+    file.write_text(old)
+    gateway.restart({"gateway.encryption_key": file})
+    lab.subsystem(host=None, dhchap_key=dhchap_key())
+    before, notices = secrets(lab), []
+    with lab.ioctx.watch(STATE_OBJECT, lambda *_: notices.append(1)):
+        file.write_text(new_key(lab) + old)
+        refusal = gateway.raw.rotate_encryption_key()
+        assert (refusal.status, "upstream" in refusal.error_message) == (errno.EBUSY, True)
+        # The gateway looks for upstream's once a second, and for secrets to store anew every other.
+        goal = len(notices) + 6
+        wait_for(lambda: len(notices) > goal, "the gateway's chores")
+        assert secrets(lab) == before
+    wait_for(lambda: secrets(lab) != before, "the new key")
+    assert gateway.api.rotate_encryption_key().secrets == 1
+
+
 @pytest.mark.long
 def test_the_encryption_key_is_rotated_under_an_authenticated_host(lab, guest, wait_for):
     first, second = lab.gateways
     files = {gateway: lab.shared / f"{gateway}.key" for gateway in lab.gateways}
 
-    def new_key():
-        certificate(lab.shared / "made.key", lab.shared / "unused", "key")
-        return (lab.shared / "made.key").read_text()
-
-    def secrets():
-        return {key: value for key, value in stored(lab).items() if b"dhchap" in value}
-
-    old, new, host_key, subsystem_key = new_key(), new_key(), dhchap_key(), dhchap_key()
+    old, new, host_key, subsystem_key = new_key(lab), new_key(lab), dhchap_key(), dhchap_key()
     for gateway, file in files.items():
         file.write_text(old)
         gateway.restart({"gateway.encryption_key": file})
     export = lab.export(16 << 20, nqn=lab.subsystem(host=None, dhchap_key=subsystem_key), wait=False)
     first.api.add_host(subsystem_nqn=export.nqn, host_nqn=guest.host_nqn, dhchap_key=host_key)
     with GuestFio(guest, guest.attach(export, "-S", host_key, "-C", subsystem_key)) as fio:
-        before = secrets()
+        before = secrets(lab)
         files[first].write_text(new + old)
         refusal = first.cli("gateway", "rotate_key", check=False)
         assert refusal.returncode == errno.EBUSY
         assert second.host in refusal.stderr
-        assert secrets() == before
+        assert secrets(lab) == before
         first.api.add_host(subsystem_nqn=export.nqn, host_nqn=OTHER_HOST, dhchap_key=dhchap_key())
         wait_for(lambda: len(second.spdk("nvmf_get_subsystems", nqn=export.nqn)[0]["hosts"]) == 2, "the other host")
 

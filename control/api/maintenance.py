@@ -51,16 +51,19 @@ def _told_by_caller(request: pb.check_gateway_stop_req) -> dict[str, Hosts]:
     return told
 
 
+async def _require_no_upstream(node: Node, trait: str) -> None:
+    why = f"An upstream gateway, which {trait}, is running, or something else watches the state object"
+    require(not await node.may_be_beside_upstream(), why, errno.EBUSY)
+
+
 @rpc.change
 async def delete_gateway(node: Node, request: pb.delete_gateway_req) -> req_status:
     roster = (await node.rosters.look()).roster
     member = member_named(roster, request.gateway)
     require(not member.incarnation, f"{member.name} is running: stop it first", errno.EBUSY)
     require(not roster.fencing(), "A failover is under way: try again", errno.EAGAIN)
-    # Nothing records an upstream gateway's host name. One that has just started shows only by its watch.
-    beside_upstream = roster.upstream is not None or await node.upstream.is_watched(node.registrations)
-    why = "An upstream gateway, which may use these listeners, is running, or something else watches the state object"
-    require(not beside_upstream, why, errno.EBUSY)
+    # Nothing records an upstream gateway's host name.
+    await _require_no_upstream(node, "may use these listeners")
 
     def drop_listeners(state: State) -> Change:
         return Change(drop=tuple(each for each in state.all(Listener) if each.host_name == member.host_name))
@@ -92,9 +95,12 @@ async def rotate_encryption_key(node: Node, _request: pb.rotate_encryption_key_r
     vault = node.vault
     await node.follow_key_file()
     require(vault.is_on, "Keys are not stored encrypted: see encryption_key and enable_key_encryption", errno.ENOKEY)
-    require(not await node.is_beside_upstream(), "An upstream gateway is running, and knows one key only", errno.EBUSY)
     newest, deadline = vault.key_ids[0], asyncio.get_running_loop().time() + _KEY_FILES_WAIT_SEC
-    while obstacles := _key_obstacles((await node.rosters.look()).roster, newest):
+    while True:
+        obstacles = _key_obstacles((await node.rosters.look()).roster, newest)
+        await _require_no_upstream(node, "knows one key only")
+        if not obstacles:
+            break
         if asyncio.get_running_loop().time() > deadline:
             raise GatewayError(errno.EBUSY, "\n".join([*obstacles, "Keep the old key until this succeeds"]))
         await asyncio.sleep(0.2)

@@ -133,8 +133,8 @@ class Chores:
     async def _migrate_secrets(self) -> None:
         node = self._node
         situation = node.store.state.version, [member.key_ids for member in node.roster.members.values()]
-        if self._leads() and node.roster.upstream is None and situation != self._migrated:
-            if node.vault.migration(node.store.state) and not await node.is_beside_upstream():
+        if self._leads() and situation != self._migrated and not await node.may_be_beside_upstream():
+            if node.vault.migration(node.store.state):
                 await node.store.commit(node.vault.migration)
             self._migrated = situation
 

@@ -170,6 +170,11 @@ class Node:
     async def is_beside_upstream(self) -> bool:
         return await self.upstream.is_present(self.registrations, self.roster)
 
+    async def may_be_beside_upstream(self) -> bool:
+        """For what would harm an upstream gateway, and can wait. One that has just started shows only by its watch."""
+        known = self.roster.upstream is not None or any(each.upstream for each in self.registrations.values())
+        return known or await self.upstream.is_watched(self.registrations)
+
     async def serve(self) -> None:
         """Keeps a target running. Raises only if the first one cannot start, or another gateway has our name."""
         await self._await_registration()
