@@ -8,12 +8,14 @@ import time
 import urllib.request
 
 import pytest
+import rbd
 from support.cold import ColdPool
 from support.credentials import dhchap_key
 from support.direct import BLOCK, Disk, create_image
 from support.full import full
 from support.lab import MIB
-from support.nvme import HOST_NQN
+from support.modelled import Layout, ModelledImage
+from support.nvme import HOST_NQN, NvmeError
 from support.waiting import wait_for
 
 OK, WARNING, ERROR = range(3)
@@ -274,6 +276,49 @@ def test_a_dead_key_server(lab, key_server):
     named(gateway, "namespace", name_of(export), "KMIP")
     assert health(gateway) == ERROR
     key_server.start()
+    assert_clears(lab)
+
+
+@pytest.mark.long
+@two_gateways
+def test_writes_that_fail(lab):
+    disk = direct_disk(lab)
+    lab.multipath(disk.export)
+    backup = lab.export(image=create_image(lab, "backup"), nqn=disk.export.nqn, read_only=True)
+    with pytest.raises(NvmeError, match="WRITE_PROTECTED"):
+        lab.connect(backup).write(backup.nsid, 0, DATA)
+    with lab.image("image") as stranger:
+        stranger.lock_acquire(rbd.RBD_LOCK_MODE_EXCLUSIVE)
+        with pytest.raises(NvmeError, match="WRITE_PROTECTED"):
+            disk.write(0, DATA)
+        for gateway in lab.gateways:
+            named(gateway, "failing", name_of(disk.export), "rbd/image", "lock")
+            assert health(gateway) == ERROR
+            assert name_of(backup) not in [each.object for each in gateway.api.get_status().problems]
+    disk.write(0, DATA)
+    assert_clears(lab)
+
+
+@pytest.mark.long
+@pytest.mark.lab(config={"kmip.cert_dir": "/lab/shared/{server_name}"})
+def test_an_encrypted_clone_that_has_lost_its_parents_keys(lab, key_server):
+    gateway, nqn = lab.gateway, lab.subsystem()
+    gateway.cli("subsystem", "add_kmip_server_endpoint", "-n", nqn, "-s", "keys", "-a", key_server.address)
+    parent = ModelledImage(lab, "parent", Layout(), 32 * MIB)
+    with parent.open() as image:
+        image.encryption_format(rbd.RBD_ENCRYPTION_FORMAT_LUKS1, "word")
+        image.write(DATA, 0)
+    ModelledImage(lab, "clone", Layout(), parent=parent)
+    encryption = [{"format": "luks1", "key_id": key_server.store("word")}]
+    export = lab.export(image="clone", nqn=nqn, encryption_entries=encryption)
+    lab.rbd("migration", "prepare", "parent", "moved", "--rbd-default-clone-format=2")
+    with pytest.raises(NvmeError):
+        lab.connect(export).read(export.nsid, 0, 1)
+    named(gateway, "failing", name_of(export), "rbd/clone", "decrypt")
+    assert health(gateway) == ERROR
+    assert gateway.spdk("bdev_rbd_get_failing", age_ms=0), "it is listed however long ago the host gave up"
+    gateway.restart()
+    assert lab.multipath(export).read(export.nsid, 0, 1) == DATA[:512]
     assert_clears(lab)
 
 

@@ -115,7 +115,7 @@ class Chores:
     async def _inspect_target(self) -> None:
         running = self._node.running()
         await running.find_old_commands()
-        await running.sample_waits()
+        await running.sample_commands()
         await running.collect_timeouts()
         await running.collect_refusals()
         for text in self._refusals.news(running.refusals(), time.monotonic()):

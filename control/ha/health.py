@@ -13,7 +13,7 @@ from control.model.state import Scope, State
 
 # With these a host may be unable to do I/O. A "namespace" is one too, where its owner cannot open it, and so is an
 # "image" that a rollback or a migration keeps closed.
-_ERRORS = {"stuck", "full", "pool", "ceph", "target", "path", "refused", "subsystem", "fence", "failover"}
+_ERRORS = {"stuck", "failing", "full", "pool", "ceph", "target", "path", "refused", "subsystem", "fence", "failover"}
 # What the roster alone knows of our own gateway.
 _FROM_REPORTER = {"path", "one-path", "restart"}
 

@@ -12,6 +12,7 @@ from control.store.secrets import Vault
 from control.target.clients import Clients
 from control.target.connections import Connections
 from control.target.context import Context
+from control.target.failures import Failures
 from control.target.hosts import Hosts
 from control.target.jobs import Job
 from control.target.listeners import Discovery, Listeners
@@ -45,6 +46,7 @@ class Reconciler:
         self.subsystems = Subsystems(context, group_id, self._start_contents, self.listeners.start_all)
         self.connections = Connections(context)
         self.waits = Waits(context)
+        self.failures = Failures(context)
         # Called when anything changes that the group should know of.
         self.on_change: Callable[[], None] = lambda: None
         self.jobs.on_failures_changed = self.serving.on_withdrawn = lambda: self.on_change()

@@ -116,16 +116,19 @@ class RunningTarget:
         """Grouped by "namespace", "host" or "osd"."""
         return await self._reconciler.waits.in_flight(by, nqn)
 
-    async def sample_waits(self) -> None:
+    async def sample_commands(self) -> None:
         await self._reconciler.waits.sample()
+        await self._reconciler.failures.sample()
 
     def last_sampled(self) -> float:
         """By `time.monotonic`."""
         return self._reconciler.waits.sampled
 
     def symptoms(self) -> list[Problem]:
-        """What hosts suffer: I/O that is stuck, slow, throttled or out of room, and refusals. A few of each kind."""
-        return self._reconciler.waits.problems + self._refusals.problems(self._reconciler.context.state)
+        """What hosts suffer: I/O that waits or fails, and refusals. A few of each kind."""
+        reconciler = self._reconciler
+        refused = self._refusals.problems(reconciler.context.state)
+        return reconciler.waits.problems + reconciler.failures.problems + refused
 
     # Listeners
 

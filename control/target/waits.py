@@ -15,7 +15,7 @@ _STUCK_MS = 5000
 _SAMPLES = 5
 _MOST_SAMPLES = 3
 # Of each kind, since the roster holds them.
-_MOST_NAMED = 10
+MOST_NAMED = 10
 _AWAITED = {"takeover": "the takeover of its image", "lease": "the OSD that holds this gateway's heartbeat"}
 _LIMITS = {
     "rw_ios_per_second": "IOPS",
@@ -90,11 +90,11 @@ class Waits:
         named: Counter[str] = Counter()
         for since, (kind, uuid) in sorted((since, key) for key, since in self._since.items()):
             named[kind] += 1
-            if named[kind] <= _MOST_NAMED:
+            if named[kind] <= MOST_NAMED:
                 namespace = self._context.state.by_uuid[uuid]
                 reason = self._reason(kind, namespace, found[kind, uuid])
                 problems.append(Problem(kind, f"{namespace.subsystem_nqn}/{namespace.nsid}", reason, since))
-            elif named[kind] == _MOST_NAMED + 1:
+            elif named[kind] == MOST_NAMED + 1:
                 problems.append(Problem(kind, "more", "So are more namespaces: `nvmeof-cli top` shows all", since))
         return problems
 

@@ -37,6 +37,12 @@ groups:
         annotations:
           summary: "I/O to namespace {{ $labels.object }} is stuck; `nvmeof-cli status` names the OSD"
 
+      - alert: NVMeoFIOFailing
+        expr: max by (cluster, object) (max_over_time(ceph_nvmeof_degraded{kind="failing"}[5m])) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Hosts get I/O errors from namespace {{ $labels.object }}; `nvmeof-cli status` says why"
+
       - alert: NVMeoFIOSlow
         expr: max by (cluster, object) (ceph_nvmeof_degraded{kind="slow"}) == 1
         for: 5m

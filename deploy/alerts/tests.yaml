@@ -63,6 +63,19 @@ tests:
             exp_annotations:
               summary: The gateway on a cannot open namespace nqn/1
 
+  - name: a short run of I/O errors is an alert
+    input_series:
+      - series: 'ceph_nvmeof_degraded{instance="a", kind="failing", object="nqn/1"}'
+        values: 1 stale
+    alert_rule_test:
+      - alertname: NVMeoFIOFailing
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, object: nqn/1}
+            exp_annotations:
+              summary: Hosts get I/O errors from namespace nqn/1; `nvmeof-cli status` says why
+      - {alertname: NVMeoFIOFailing, eval_time: 7m}
+
   - name: a fence that every gateway reports is one alert
     input_series:
       - series: 'ceph_nvmeof_degraded{instance="a", kind="fence", object="f"}'

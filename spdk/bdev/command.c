@@ -8,6 +8,7 @@
 
 #include "bdev/copy.h"
 #include "bdev/room.h"
+#include "util/clock.h"
 
 struct failure {
     int error, status_type, status_code;
@@ -128,15 +129,27 @@ static void pass_on_digest(const struct rbd_request *request, struct spdk_bdev_i
     }
 }
 
+/* An image that has gone is reported as such. */
+static bool is_image_at_fault(const struct rbd_bdev *rbd, enum reason reason)
+{
+    return reason == REASON_IO_ERROR || reason == REASON_NO_MEMORY ||
+           (reason == REASON_WRITE_PROTECTED && !rbd->spec.read_only);
+}
+
 static void fail(struct rbd_io *io, struct spdk_bdev_io *bdev_io, int error)
 {
     const struct failure *failure = FAILURES;
+    struct rbd_bdev *rbd = io->lane->rbd;
 
     while (failure->error && failure->error != error)
         failure++;
     if (failure->reason == REASON_IO_ERROR)
         SPDK_ERRLOG_RATELIMIT("I/O to %s failed: %s\n", bdev_io->bdev->name, spdk_strerror(error));
-    rbd_bdev_count(io->lane->rbd, failure->reason);
+    if (is_image_at_fault(rbd, failure->reason)) {
+        rbd->admission.last_error = error;
+        rbd->admission.last_error_ms = coarse_now_ms();
+    }
+    rbd_bdev_count(rbd, failure->reason);
     spdk_bdev_io_complete_nvme_status(bdev_io, 0, failure->status_type, failure->status_code);
 }
 

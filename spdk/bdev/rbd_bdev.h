@@ -49,6 +49,9 @@ struct admission {
     _Atomic uint64_t withdrawn_ns; /* when it last stopped serving */
     atomic_uint holds;
     struct reason_counts reasons;
+    /* The latest failure of a command that was neither its host's fault nor a path's. */
+    atomic_int last_error;
+    _Atomic uint64_t last_error_ms;
     struct room room;
 };
 

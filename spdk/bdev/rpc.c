@@ -237,7 +237,9 @@ static void rpc_call_off_withdrawal(struct spdk_jsonrpc_request *request, const 
 }
 SPDK_RPC_REGISTER("bdev_rbd_call_off_withdrawal", rpc_call_off_withdrawal, SPDK_RPC_RUNTIME)
 
-static void rpc_get_stuck(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+/* Answers with an array of what `write` has to say of each bdev, given the time that was `age_ms` ago. */
+static void list_by_age(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params,
+                        void (*write)(struct rbd_bdev *rbd, uint64_t time_ms, struct spdk_json_write_ctx *w))
 {
     static const struct spdk_json_object_decoder decoders[] = {
         RPC_REQUIRED(struct image_params, age_ms, spdk_json_decode_uint32),
@@ -250,16 +252,46 @@ static void rpc_get_stuck(struct spdk_jsonrpc_request *request, const struct spd
     struct spdk_json_write_ctx *w = spdk_jsonrpc_begin_result(request);
 
     spdk_json_write_array_begin(w);
-    for (struct spdk_bdev *bdev = spdk_bdev_first(); bdev && p.age_ms < now; bdev = spdk_bdev_next(bdev)) {
+    for (struct spdk_bdev *bdev = spdk_bdev_first(); bdev; bdev = spdk_bdev_next(bdev)) {
         struct rbd_bdev *rbd = rbd_bdev_of(bdev);
 
-        if (rbd && lanes_have_command_from_before(rbd, now - p.age_ms))
-            spdk_json_write_string(w, bdev->name);
+        if (rbd)
+            write(rbd, now - spdk_min(p.age_ms, now), w);
     }
     spdk_json_write_array_end(w);
     spdk_jsonrpc_end_result(request, w);
 }
+
+static void write_if_stuck(struct rbd_bdev *rbd, uint64_t time_ms, struct spdk_json_write_ctx *w)
+{
+    if (lanes_have_command_from_before(rbd, time_ms))
+        spdk_json_write_string(w, rbd->bdev.name);
+}
+
+static void rpc_get_stuck(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    list_by_age(request, params, write_if_stuck);
+}
 SPDK_RPC_REGISTER("bdev_rbd_get_stuck", rpc_get_stuck, SPDK_RPC_RUNTIME)
+
+static void write_if_failing(struct rbd_bdev *rbd, uint64_t time_ms, struct spdk_json_write_ctx *w)
+{
+    bool lacks_keys = rbd->image.line.lacks_keys;
+
+    if (!rbd->admission.serving || !(lacks_keys || rbd->admission.last_error_ms > time_ms))
+        return;
+    spdk_json_write_object_begin(w);
+    spdk_json_write_named_string(w, "name", rbd->bdev.name);
+    spdk_json_write_named_int32(w, "error", rbd->admission.last_error);
+    spdk_json_write_named_bool(w, "lacks_keys", lacks_keys);
+    spdk_json_write_object_end(w);
+}
+
+static void rpc_get_failing(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+    list_by_age(request, params, write_if_failing);
+}
+SPDK_RPC_REGISTER("bdev_rbd_get_failing", rpc_get_failing, SPDK_RPC_RUNTIME)
 
 #define LIMIT_FIELD(limit)                                                                                             \
     {LIMIT_NAMES[limit], offsetof(struct image_params, per_second[limit]), spdk_json_decode_uint64, true}
