@@ -30,6 +30,21 @@ class _Recent(logging.Handler):
 RECENT = _Recent()
 
 
+class Complaints:
+    """For a loop that tries again: a failure is logged once, and not at each try."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log, self._latest = log, ""
+
+    def note(self, error: Exception) -> None:
+        if str(error) != self._latest:
+            self._log.warning("%s", error)
+        self._latest = str(error)
+
+    def clear(self) -> None:
+        self._latest = ""
+
+
 def log_to_stderr() -> None:
     logging.basicConfig(format=_FORMAT)
 

@@ -46,6 +46,16 @@ class Output:
         room = shutil.get_terminal_size().columns if self.stream.isatty() else None
         self.line(f"{title}:\n{render(columns, rows, self.format == 'text', room)}" if rows else empty)
 
+    def outcome(self, reply: Any, success: str) -> int:
+        """The reply in a format for programs; in text its error, or else that line. Returns its status."""
+        if not self.is_text:
+            self.message(reply)
+        elif reply.status:
+            self.error(reply.error_message)
+        else:
+            self.line(success)
+        return int(reply.status)
+
     def message(self, message: Any) -> None:
         if self.format == "python":
             self.line(str(message))

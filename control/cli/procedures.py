@@ -40,13 +40,7 @@ def _watch(client: Client, out: Output, place: dict[str, Any], reply: Any, what:
         except KeyboardInterrupt:
             out.warning(GOES_ON)
             raise
-    if not out.is_text:
-        out.message(reply)
-    elif reply.status:
-        out.error(reply.error_message)
-    else:
-        out.line(f"{what}: Successful")
-    return int(reply.status)
+    return out.outcome(reply, f"{what}: Successful")
 
 
 def _await_end(client: Client, out: Output, place: dict[str, Any], begun: Any) -> Any:

@@ -5,7 +5,6 @@ import json
 import os
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
 
 from control import VERSION, __version__
 from control.api.proto import gateway_pb2 as pb
@@ -25,24 +24,14 @@ def lazy(module: str, function: str) -> Callable[[Client, Output, Namespace], in
     return run
 
 
-def _show_version(out: Output, label: str, reply: Any) -> int:
-    if not out.is_text:
-        out.message(reply)
-    elif reply.status:
-        out.error(reply.error_message)
-    else:
-        out.line(f"{label} version: {reply.version}")
-    return int(reply.status)
-
-
 def version(client: Client, out: Output, args: Namespace) -> int:
-    return _show_version(out, "CLI", pb.cli_version(version=CLI_VERSION))
+    return out.outcome(pb.cli_version(version=CLI_VERSION), f"CLI version: {CLI_VERSION}")
 
 
 def gateway_version(client: Client, out: Output, args: Namespace) -> int:
     info = client.call("get_gateway_info", cli_version=CLI_VERSION)
     reply = pb.gw_version(status=info.status, error_message=info.error_message, version=info.version)
-    return _show_version(out, "Gateway's", reply)
+    return out.outcome(reply, f"Gateway's version: {reply.version}")
 
 
 def get_subsystems(client: Client, out: Output, args: Namespace) -> int:

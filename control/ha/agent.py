@@ -11,6 +11,7 @@ from typing import Any
 from control.ha.decider import Decider, Fenced
 from control.ha.regrouping import Corrections, Regrouping, correct
 from control.ha.reporter import Reporter
+from control.logs import Complaints
 from control.model.errors import GatewayError
 from control.model.roster import Fence, Member, Roster
 from control.store.blocklist import Blocklist
@@ -89,17 +90,15 @@ class Agent:
 
     async def run(self) -> None:
         """Ends only by raising Fenced."""
-        complaint = ""
+        complaints = Complaints(log)
         try:
             while True:
                 self._woken.clear()
                 try:
                     await self._step()
-                    complaint = ""
+                    complaints.clear()
                 except GatewayError as error:
-                    if str(error) != complaint:
-                        log.warning("%s", error)
-                    complaint = str(error)
+                    complaints.note(error)
                 await self._rest()
         finally:
             for task in self._background.values():

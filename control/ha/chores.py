@@ -14,6 +14,7 @@ from control.ha.isolation import is_cut_off
 from control.ha.node import Node
 from control.ha.procedures import Procedures
 from control.ha.usage import UsageFollower
+from control.logs import Complaints
 from control.model.errors import GatewayError
 from control.model.state import Change
 from control.store.machines import daemon_ports
@@ -195,18 +196,16 @@ class Chores:
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], period_sec: float) -> None:
-    complaint = ""
+    complaints = Complaints(log)
     while True:
         await asyncio.sleep(period_sec)
         try:
             await chore()
-            complaint = ""
+            complaints.clear()
         except TargetGone:
             pass
         except GatewayError as error:
             if isinstance(error.__cause__, rados.ConnectionShutdown):
                 # Somebody has blocklisted the control plane's own client; only a new process gets another.
                 raise
-            if str(error) != complaint:
-                log.warning("%s", error)
-            complaint = str(error)
+            complaints.note(error)

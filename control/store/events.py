@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from control.logs import Complaints
 from control.model.errors import GatewayError, require
 from control.model.names import without_keys
 from control.store.ceph import Cluster, Threads
@@ -72,16 +73,14 @@ class Events:
         self._queued.set()
 
     async def run(self) -> None:
-        complaint = ""
+        complaints = Complaints(log)
         while True:
             await self._queued.wait()
             try:
                 await self._store_batch()
-                complaint = ""
+                complaints.clear()
             except GatewayError as error:
-                if str(error) != complaint:
-                    log.warning("%s", error)
-                complaint = str(error)
+                complaints.note(error)
                 await asyncio.sleep(_RETRY_SEC)
 
     async def _store_batch(self) -> None:

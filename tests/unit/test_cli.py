@@ -1,6 +1,9 @@
 """The parts of the command line that need no gateway."""
 
+import contextlib
 import errno
+import itertools
+import pty
 import random
 import socket
 import subprocess
@@ -13,8 +16,9 @@ import grpc
 import pytest
 
 from control.api.proto import gateway_pb2 as pb
+from control.api.proto.operations_pb2 import procedure_status
 from control.cli import schema, values
-from control.cli.client import Refused
+from control.cli.client import METHODS, Refused
 from control.cli.plan import Plan
 from control.cli.table import Column, render, text_width
 from control.cli.top import COLUMNS, Rates, summed_rates
@@ -31,7 +35,9 @@ def cli():
         reserved.bind(("127.0.0.1", 0))
         server = ["--server-address=127.0.0.1", f"--server-port={reserved.getsockname()[1]}"]
         command = [sys.executable, "-m", "control.cli", *server]
-        yield lambda line: subprocess.run(command + line.split(), capture_output=True, text=True, check=False)
+        yield lambda line, stderr=subprocess.PIPE: subprocess.run(
+            command + line.split(), stdout=subprocess.PIPE, stderr=stderr, text=True, check=False
+        )
 
 
 @pytest.mark.parametrize(
@@ -115,21 +121,36 @@ def test_a_mute_gateway_times_out(cli, mute_address):
     assert (result.returncode, "0.2 s" in result.stderr) == (errno.ETIMEDOUT, True)
 
 
-def test_the_first_gateway_that_answers_is_used(cli, mute_address):
-    def answer(_request, _context):
-        return pb.gateway_info(version="7.7.7").SerializeToString()
-
-    handler = grpc.method_handlers_generic_handler(
-        "Gateway", {"get_gateway_info": grpc.unary_unary_rpc_method_handler(answer)}
-    )
+@contextlib.contextmanager
+def scripted_gateway(replies, *calls):
+    """Gives these calls of one service the replies in turn. Yields its address."""
+    answer = grpc.unary_unary_rpc_method_handler(lambda _request, _context: next(replies).SerializeToString())
+    service = METHODS[calls[0]].containing_service.name
+    handler = grpc.method_handlers_generic_handler(service, dict.fromkeys(calls, answer))
     server = grpc.server(ThreadPoolExecutor(), [handler])
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
-        result = cli(f"--server-address 127.0.0.1,{mute_address},127.0.0.1:{port} --timeout 1 gw version")
+        yield f"127.0.0.1:{port}"
     finally:
         server.stop(None)
+
+
+def test_the_first_gateway_that_answers_is_used(cli, mute_address):
+    with scripted_gateway(itertools.repeat(pb.gateway_info(version="7.7.7")), "get_gateway_info") as address:
+        result = cli(f"--server-address 127.0.0.1,{mute_address},{address} --timeout 1 gw version")
     assert (result.returncode, result.stdout) == (0, "Gateway's version: 7.7.7\n")
+
+
+def test_a_migration_shows_its_progress_on_a_terminal_and_outlasts_a_silent_gateway(cli):
+    copying = [procedure_status(id="a", step="copying", percent=percent) for percent in (10, 50)]
+    replies = iter([copying[0], procedure_status(status=errno.ETIMEDOUT), copying[1], procedure_status()])
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", 0) as shown, open(terminal, "wb") as stderr:
+        with scripted_gateway(replies, "namespace_migrate", "get_procedure") as address:
+            result = cli(f"--server-address {address} ns migrate -n {NQN} --nsid 1 -p fast", stderr)
+        assert (result.returncode, result.stdout) == (0, f"Migrating namespace 1 in {NQN} to fast: Successful\n")
+        assert f"[{'#' * 15}{'.' * 15}] copying 50%" in shown.read(4096).decode()
 
 
 def test_top_sums_gateways_and_ignores_one_that_restarted():
