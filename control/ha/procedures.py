@@ -3,8 +3,9 @@
     rollback:   checking -> PREPARING -> ROLLING_BACK -> cleaning
     migration:  checking -> PREPARING -> copying      -> cleaning
 
-In the steps in capitals every gateway keeps the image closed, so a worker connects to Ceph before them. Until `preparing`
-is over nothing has changed, and an error calls the procedure off. After that it is tried until it succeeds.
+In the steps in capitals every gateway keeps the image closed, so a worker connects to Ceph before them. Until
+`preparing` is over nothing has changed, and an error calls the procedure off. After that it is tried until it
+succeeds.
 """
 
 import asyncio
@@ -171,7 +172,12 @@ class _Worker:
     async def _failure_noted(self) -> AsyncIterator[None]:
         try:
             yield
-        except GatewayError as error:
+        except Superseded:
+            raise
+        except Exception as fault:  # A fault of ours must not keep the image closed either.
+            error = fault if isinstance(fault, GatewayError) else GatewayError.internal(fault)
+            if error is not fault:
+                log.exception("Internal error in the %s of %s", self._procedure.kind, self._procedure.image)
             # Being fenced is no fault of the procedure. But hosts must not wait for the roster's OSD to say so.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ROSTER_WAIT_SEC):
