@@ -176,7 +176,10 @@ def time_health(lab: Lab, gateway: Gateway, nqns: list[str], connections: int) -
         time_commands(gateway, ("version", "status", "health", "events"), f", with {connections} hosts connected")
         print_row("Their call alone", shown([timed(gateway.api.get_status) for _ in range(9)]))
         target = gateway.target_pid
-        parts = {"reactors": busy_seconds, "control plane": partial(cpu_s, list(gateway.processes().keys() - {target}))}
+        parts: dict[str, Callable[[], float]] = {
+            "reactors": busy_seconds,
+            "control plane": partial(cpu_s, list(gateway.processes().keys() - {target})),
+        }
         spent = {name: read() for name, read in parts.items()}
         time.sleep(REST_S)
         for name, read in parts.items():
