@@ -1,20 +1,18 @@
 """The roster object: one document, changed by compare-and-write, beside the counters that targets beat."""
 
 import asyncio
+import contextlib
 import errno
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import msgspec
-from msgspec.structs import asdict
 
 from control.model.errors import GatewayError, require
-from control.model.roster import ROSTER_FORMAT, Member, Observation, Path, Report, Roster
+from control.model.roster import ROSTER_FORMAT, Observation, Roster
 from control.store.bulletin import Bulletin, Hint
 from control.store.ceph import Cluster, Threads
-
-T = TypeVar("T")
+from control.store.roster_codec import RosterCodec
 
 GUARD_VALUE = "alive"
 
@@ -37,45 +35,12 @@ class _Header(msgspec.Struct):
     format: int
 
 
-# The same, with the parts that have an entry for each subsystem still encoded.
-class _StoredReport(Report, frozen=True):
-    paths: msgspec.Raw = msgspec.Raw(b"{}")  # type: ignore[assignment]
-
-
-class _StoredMember(Member, frozen=True):
-    report: _StoredReport = _StoredReport()
-
-
-class _StoredRoster(Roster, frozen=True):
-    members: dict[str, _StoredMember] = msgspec.field(default_factory=dict)  # type: ignore[assignment]
-    owners: msgspec.Raw = msgspec.Raw(b"{}")  # type: ignore[assignment]
-
-
-def _reuse(known: T, stored: msgspec.Raw, kind: type[T]) -> T:
-    return known if msgspec.Raw(msgspec.json.encode(known)) == stored else msgspec.json.decode(stored, type=kind)
-
-
-def _convert(stored: msgspec.Struct, kind: type[T], **parts: Any) -> T:
-    return kind(**asdict(stored) | parts)
-
-
-def decode(document: bytes, known: Roster) -> Roster:
-    """Shares with `known` the large parts that are unchanged, which spares decoding and then comparing them."""
-    stored = msgspec.json.decode(document, type=_StoredRoster)
-    members = {}
-    for name, member in stored.members.items():
-        before = known.members[name].report.paths if name in known.members else {}
-        paths = _reuse(before, member.report.paths, dict[str, tuple[Path, ...]])
-        members[name] = _convert(member, Member, report=_convert(member.report, Report, paths=paths))
-    owners = _reuse(known.owners, stored.owners, dict[str, dict[int, str]])
-    return _convert(stored, Roster, members=members, owners=owners)
-
-
 class RosterStore:
     def __init__(self, cluster: Cluster, bulletin: Bulletin) -> None:
         self.object = cluster.group_object("gateways")
         self._bulletin = bulletin
         self._threads = Threads("roster", 4)
+        self._codec = RosterCodec()
         self.latest = Roster()
         # Called with the old and the new roster, for each that this gateway stores.
         self.on_swap: Callable[[Roster, Roster], object] = lambda _old, _new: None
@@ -97,25 +62,28 @@ class RosterStore:
             polled = self.object.page(_POLLED)
             if int(polled.pop(_GENERATION_KEY, b"0")) == roster.generation:
                 return Observation(roster, {key.removeprefix(beat_key("")): value for key, value in polled.items()})
-            roster = self._decode(self.object.get(_DOCUMENT_KEY).get(_DOCUMENT_KEY), roster)
+            roster = self._decode(self.object.get(_DOCUMENT_KEY).get(_DOCUMENT_KEY))
 
-    def _decode(self, document: bytes | None, known: Roster) -> Roster:
+    def _decode(self, document: bytes | None) -> Roster:
         if document is None:
             return Roster()
         try:
-            found = msgspec.json.decode(document, type=_Header).format
-            require(
-                found == ROSTER_FORMAT, f"{self.object.name} has format {found}: upgrade this gateway", errno.EPROTO
-            )
-            return decode(document, known)
+            roster = self._codec.decode(document)
         except msgspec.DecodeError as error:
+            with contextlib.suppress(msgspec.DecodeError):
+                self._check_format(msgspec.json.decode(document, type=_Header).format)
             raise GatewayError(errno.EUCLEAN, f"{self.object.name} is corrupt: {error}") from None
+        self._check_format(roster.format)
+        return roster
+
+    def _check_format(self, found: int) -> None:
+        require(found == ROSTER_FORMAT, f"{self.object.name} has format {found}: upgrade this gateway", errno.EPROTO)
 
     async def swap(self, old: Roster, new: Roster) -> bool:
         """Stores `new` if `old` is still the stored one, and with it revokes the leases of ended incarnations."""
         new = msgspec.structs.replace(new, generation=old.generation + 1)
         before, after = ({member.incarnation for member in roster.live()} for roster in (old, new))
-        put = {_DOCUMENT_KEY: msgspec.json.encode(new), _GENERATION_KEY: b"%d" % new.generation}
+        put = {_DOCUMENT_KEY: self._codec.encode(new), _GENERATION_KEY: b"%d" % new.generation}
         put |= {guard_key(incarnation): GUARD_VALUE.encode() for incarnation in after - before}
         drop = [guard_key(incarnation) for incarnation in before - after]
         drop += [beat_key(fence.incarnation) for fence in new.fences if fence.done and fence not in old.fences]

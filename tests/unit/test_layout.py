@@ -3,6 +3,7 @@
 import random
 
 import msgspec
+import pytest
 from msgspec.structs import replace
 
 from control.ha import layout, membership
@@ -10,7 +11,7 @@ from control.ha.layout import Layout
 from control.ha.placement import place
 from control.model.records import Socket
 from control.model.roster import ANY_GROUP, INCARNATION_PREFIX, Gap, Member, Path, Roster
-from control.store.roster import decode
+from control.store.roster_codec import RosterCodec
 
 NAMES = ("gw1", "gw2", "gw3")
 SUBSYSTEMS = ("a", "b", "c", "d")
@@ -78,16 +79,21 @@ def test_it_equals_a_placement_of_everything():
 
 def test_a_roster_is_read_whole_and_shares_what_has_not_changed():
     dice, known, roster = random.Random(1), Roster(), new_roster()
+    codecs = RosterCodec(), RosterCodec()
     for _ in range(1000):
         roster = changed_roster(dice, roster)
-        read = decode(document := msgspec.json.encode(roster), known)
-        assert (read, msgspec.json.encode(read)) == (roster, document)
-        assert (read.owners is known.owners) == (list(read.owners.items()) == list(known.owners.items()))
+        read = codecs[1].decode(document := codecs[0].encode(roster))
+        assert (read, document, codecs[1].encode(read)) == (roster, msgspec.json.encode(roster), document)
+        if known.members:
+            assert (read.owners is known.owners) == (list(read.owners.items()) == list(known.owners.items()))
         for name, member in known.members.items():
             paths = read.members[name].report.paths
             assert (paths is member.report.paths) == (list(paths) == list(member.report.paths))
         known = read
-    assert decode(b'{"format": 1}', known) == Roster()
+    assert codecs[1].decode(b'{"format": 1}') == Roster()
+    for corrupt in b"{}", b'{"format": 1, "owners": {"a": 7}}':
+        with pytest.raises(msgspec.DecodeError):
+            codecs[1].decode(corrupt)
 
 
 def test_a_new_listener_places_only_its_own_subsystem(monkeypatch):
