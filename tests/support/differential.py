@@ -1,5 +1,6 @@
 """Random I/O and image operations on a chain of clones, against a model and against what librbd makes of it all."""
 
+import errno
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -160,13 +161,23 @@ class Subject:
         self.burst()
 
 
+def _flatten(image):
+    """As the manual says, it is repeated if it is the first to meet a flattened ancestor. That mends the line."""
+    try:
+        image.flatten()
+    except rbd.OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+        image.flatten()
+
+
 def _flatten_under_io(flattened, subjects):
     """The removal of the parent's snapshot takes effect as the flatten ends, so its objects go too."""
     flattened.image.remove_origin()
     for subject in subjects:
         subject.survey_direct()
     with ThreadPoolExecutor() as threads:
-        flatten = threads.submit(flattened.image.flatten)
+        flatten = threads.submit(_flatten, flattened.image)
         for subject in itertools.cycle(subjects):
             subject.burst()
             if flatten.done():
