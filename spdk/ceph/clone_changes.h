@@ -35,27 +35,29 @@ struct ChangeLayer : ObjectDispatchInterface {
     }
 
     bool write(uint64_t, uint64_t, bufferlist &&, IOContext, int, int, std::optional<uint64_t>, Trace, int *,
-               uint64_t *event, DispatchResult *, Context **on_finish, Context *on_dispatched) override
+               uint64_t *event, DispatchResult *result, Context **on_finish, Context *on_dispatched) override
     {
-        return see_change(*event, on_finish, on_dispatched);
+        return see_change(*event, result, on_finish, on_dispatched);
     }
 
-    bool discard(uint64_t, uint64_t, uint64_t, IOContext, int, Trace, int *, uint64_t *event, DispatchResult *,
+    bool discard(uint64_t, uint64_t, uint64_t, IOContext, int, Trace, int *, uint64_t *event, DispatchResult *result,
                  Context **on_finish, Context *on_dispatched) override
     {
-        return see_change(*event, on_finish, on_dispatched);
+        return see_change(*event, result, on_finish, on_dispatched);
     }
 
     bool write_same(uint64_t, uint64_t, uint64_t, LightweightBufferExtents &&, bufferlist &&, IOContext, int, Trace,
-                    int *, uint64_t *event, DispatchResult *, Context **on_finish, Context *on_dispatched) override
+                    int *, uint64_t *event, DispatchResult *result, Context **on_finish,
+                    Context *on_dispatched) override
     {
-        return see_change(*event, on_finish, on_dispatched);
+        return see_change(*event, result, on_finish, on_dispatched);
     }
 
     bool compare_and_write(uint64_t, uint64_t, bufferlist &&, bufferlist &&, IOContext, int, Trace, uint64_t *, int *,
-                           uint64_t *event, DispatchResult *, Context **on_finish, Context *on_dispatched) override
+                           uint64_t *event, DispatchResult *result, Context **on_finish,
+                           Context *on_dispatched) override
     {
-        return see_change(*event, on_finish, on_dispatched);
+        return see_change(*event, result, on_finish, on_dispatched);
     }
 
     bool read(uint64_t, ReadExtents *, IOContext, int, int, Trace, uint64_t *, int *, DispatchResult *, Context **,
@@ -90,8 +92,8 @@ struct ChangeLayer : ObjectDispatchInterface {
     }
 
   private:
-    // Returns whether it has ended the change. `event` is 0 without a journal.
-    bool see_change(uint64_t event, Context **on_finish, Context *on_dispatched)
+    // Ends the change, or hands it on. `event` is 0 without a journal.
+    bool see_change(uint64_t event, DispatchResult *result, Context **on_finish, Context *on_dispatched)
     {
         if (event) {
             *on_finish = new LambdaContext([this, event, next = *on_finish](int rc) {
@@ -100,9 +102,15 @@ struct ChangeLayer : ObjectDispatchInterface {
                 next->complete(rc);
             });
         }
-        if (!is_parent_lost)
-            return false;
-        on_dispatched->complete(-ESTALE);
+        // Until the next layer has found out whether to copy up.
+        std::shared_lock keeps_parent(image.image_lock);
+        if (is_parent_lost) {
+            keeps_parent.unlock();
+            on_dispatched->complete(-ESTALE);
+        } else {
+            *result = DISPATCH_RESULT_CONTINUE;
+            on_dispatched->complete(0);
+        }
         return true;
     }
 
