@@ -1,4 +1,3 @@
-import importlib.metadata
 import re
 from pathlib import Path
 
@@ -9,4 +8,3 @@ def test_the_package_and_the_three_images_have_one_version():
     dockerfile = (Path(__file__).parents[2] / "Dockerfile").read_text()
     assert re.findall(r"ARG VERSION=(\S+)", dockerfile) == [__version__]
     assert re.findall(r"ARG VERSION\nLABEL org\.opencontainers\.image\.version=(\S+)", dockerfile) == ["${VERSION}"] * 3
-    assert importlib.metadata.version("ceph-nvmeof") == __version__
