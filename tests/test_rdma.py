@@ -63,7 +63,7 @@ def rdma_export(lab, guest, ceph_in_guest):
 
 
 def connection_types(gateway, export):
-    listed = gateway.call("connection", "list", "-n", export.nqn)["connections"]
+    listed = gateway.call("connection", "list", "--local", "-n", export.nqn)["connections"]
     return [each["trtype"] for each in listed]
 
 
@@ -78,7 +78,7 @@ def test_verified_io_over_soft_roce_with_discovery_and_failover_to_tcp(lab, gues
 
     fio = f"fio --name=check --filename={device} --size=4M --rw=randwrite --bsrange=4k-256k --direct=1 --verify=crc32c"
     guest.run(fio)
-    (counters,) = gateway.call("namespace", "get_io_stats", "-n", export.nqn, "--nsid", export.nsid)["namespaces"]
+    (counters,) = gateway.call("namespace", "get_io_stats", "--local", "-n", export.nqn)["namespaces"]
     assert int(counters["bytes_written"]) > 0
     gateway.kill()
     guest.run(f"{fio} --verify_only && {fio}")
