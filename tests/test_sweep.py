@@ -29,6 +29,8 @@ def test_it_sweeps_every_axis_from_a_linux_host(lab, guest, ceph_in_guest):
     shutil.copy(PERF / "sweep", lab.shared)
     for folder in ("jobs", "perfkit"):
         shutil.copytree(PERF / folder, lab.shared / folder)
+    allow_guest = {"gateway.allowed_clients": guest.addr}
+    lab.gateway.restart(allow_guest)
     request, settings = lab.shared / "request", []
     restart = f"cat >{request}.new && mv {request}.new {request} && while [ -e {request} ]; do sleep 0.2; done"
     command = (
@@ -40,7 +42,7 @@ def test_it_sweeps_every_axis_from_a_linux_host(lab, guest, ceph_in_guest):
         while wait_for(lambda: request.exists() or sweep.done(), timeout_s=1200) and not sweep.done():
             (drop_in := configparser.ConfigParser()).read(request)
             settings.append(list(drop_in["spdk"]))
-            lab.gateway.restart({f"spdk.{key}": value for key, value in drop_in["spdk"].items()})
+            lab.gateway.restart(allow_guest | {f"spdk.{key}": value for key, value in drop_in["spdk"].items()})
             request.unlink()
         sweep.result()
     assert settings == [["bdevs_per_cluster"], ["ceph_client_options"], ["tgt_cmd_extra_args"], []]
