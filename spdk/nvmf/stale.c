@@ -1,7 +1,8 @@
 #include "nvmf/stale.h"
 
+#include <openssl/sha.h>
+
 #include "spdk/bdev_module.h"
-#include "spdk/crc64.h"
 #include "spdk/likely.h"
 
 #include "bdev/copy_plan.h"
@@ -252,6 +253,14 @@ static void announced(struct spdk_io_channel_iter *iterator, int status)
     free(joining);
 }
 
+/* Not SPDK's CRC-64: that uses carry-less multiplication even on a processor that lacks it. */
+static uint64_t account_of(const char *host_nqn)
+{
+    uint64_t digest[SHA256_DIGEST_LENGTH / sizeof(uint64_t)] = {0};
+    SHA256((const unsigned char *)host_nqn, strlen(host_nqn), (unsigned char *)digest);
+    return digest[0];
+}
+
 static int controller_added(struct spdk_nvmf_ctrlr *ctrlr)
 {
     static uint64_t serials;
@@ -270,7 +279,7 @@ static int controller_added(struct spdk_nvmf_ctrlr *ctrlr)
         return -ENOMEM;
     }
     path->host = host;
-    path->host_account = spdk_crc64_nvme(ctrlr->hostnqn, strlen(ctrlr->hostnqn), 0);
+    path->host_account = account_of(ctrlr->hostnqn);
     path->serial = ++serials;
     path->alive_tsc = host->joined_tsc = spdk_get_ticks();
     ctrlr->hook_ctx = path;
