@@ -123,6 +123,8 @@ class Volumes:
         if volume.encrypted:
             beneath, data, key_name = _encryption_names(volume)
             if not await self._own.bdev(beneath):
+                has_aes = await self._own.call("nic_has_aes")
+                require(has_aes, "Encryption needs AES instructions, which this processor lacks", errno.ENOTSUP)
                 key = await self._keys.xts_key(volume)
                 await self._unlock(volume, base, key)
                 if not await self._own.bdev(data):

@@ -170,3 +170,14 @@ static void rpc_label(struct spdk_jsonrpc_request *request, const struct spdk_js
     free_params(&p);
 }
 SPDK_RPC_REGISTER("nic_label", rpc_label, SPDK_RPC_RUNTIME)
+
+/* ISA-L's XTS uses the AES instructions without looking. The arm64 build needs them anyway, but x86-64-v2 does not. */
+static void rpc_has_aes(struct spdk_jsonrpc_request *request, const struct spdk_json_val *params)
+{
+#ifdef __x86_64__
+    spdk_jsonrpc_send_bool_response(request, __builtin_cpu_supports("aes"));
+#else
+    spdk_jsonrpc_send_bool_response(request, true);
+#endif
+}
+SPDK_RPC_REGISTER("nic_has_aes", rpc_has_aes, SPDK_RPC_RUNTIME)

@@ -1,5 +1,6 @@
-"""The arm64 images, and the amd64 one on an x86-64-v2 processor, each beside a native gateway. See tests/arm/run."""
+"""The arm64 images, and the amd64 ones on an x86-64-v2 processor, each beside a native gateway. See tests/arm/run."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -52,13 +53,32 @@ def test_an_emulated_gateway_serves_and_fails_over_with_a_native_one(lab, wait_f
 def test_the_arm64_command_line_manages_a_gateway(lab, wait_for):
     nqn, command = "nqn.2016-06.io.spdk:from-arm", [*PYTHON, "/opt/nvmeof/bin/nvmeof-cli"]
     command += ["--server-address", lab.gateway.addr, "subsystem", "add", "-n", nqn]
-    Gateway(1).start({}, image="emulated-arm-cli", command=command)
+    client = Gateway(1)
+    lab.gateway.restart({"gateway.allowed_clients": client.addr})
+    client.start({}, image="emulated-arm-cli", command=command)
     wait_for(lambda: [each.nqn for each in lab.gateway.api.list_subsystems().subsystems] == [nqn], timeout_s=180)
 
 
+def emulated_card(lab, image):
+    command = [*PYTHON, "/emulated_daemon.py", "control.nic_daemon", "-c", "/src/ceph-nvmeof.conf"]
+    return Card(lab).start({"nic.tgt_path": "/emulated-target"}, image=image, command=command)
+
+
+def test_an_agent_without_aes_instructions_refuses_encryption_and_serves_the_rest(lab):
+    card = emulated_card(lab, "emulated-nehalem-nic")
+    plain, secret, data = lab.export(), lab.export(), os.urandom(1 << 20)
+    card.attach("plain", plain)
+    disk = card.disk("plain")
+    key = card.key("key", os.urandom(64))
+    reply = card.attach("secret", secret, "--key-file", key, "--init-encryption", check=False)
+    assert reply["status"] == errno.ENOTSUP and "AES instructions" in reply["error_message"]
+    assert not any(lab.image_bytes(secret.image))
+    disk.write(0, data)
+    assert disk.read(0, len(data)) == data
+
+
 def test_the_arm64_agent_presents_gateway_encrypted_and_rbd_volumes(lab):
-    command = [*PYTHON, "/opt/nvmeof/bin/nvmeof-nic", "-c", "/src/ceph-nvmeof.conf"]
-    card = Card(lab).start({"nic.tgt_path": "/emulated-target"}, image="emulated-arm-nic", command=command)
+    card = emulated_card(lab, "emulated-arm-nic")
     plain, secret, data = lab.export(), lab.export(), os.urandom(1 << 20)
     lab.rbd("create", "--size=16M", "local")
     card.attach("plain", plain)
